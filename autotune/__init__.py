@@ -1,0 +1,74 @@
+"""An auto-tuner for CUDA and OpenCL kernels. The names in `__all__` are the public interface."""
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autotune.spec.errors import (
+    AutotuneError,
+    AutotuneWarning,
+    CompileError,
+    DeviceError,
+    LogError,
+    NoKernelError,
+    NotTunedError,
+    WorkloadError,
+)
+from autotune.spec.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from autotune import ops
+    from autotune.language.task import Task
+    from autotune.ops.constant import constant
+    from autotune.ops.dispatch import apply_best, explain, use_logs
+    from autotune.ops.kernel import build
+    from autotune.search.tune import tune
+
+__all__ = [
+    "AutotuneError",
+    "AutotuneWarning",
+    "CompileError",
+    "DeviceError",
+    "LogError",
+    "NoKernelError",
+    "NotTunedError",
+    "Task",
+    "WorkloadError",
+    "__version__",
+    "apply_best",
+    "build",
+    "constant",
+    "explain",
+    "ops",
+    "tune",
+    "use_logs",
+]
+
+# In a checkout, templates/ lies beside this package rather than inside it.
+_checkout = Path(__file__).resolve().parent.parent
+if (_checkout / "pyproject.toml").exists():
+    __path__.append(str(_checkout))
+
+# Imported on first use, so that worker processes and `--help` start fast.
+_HOMES = {
+    "Task": "language.task",
+    "apply_best": "ops.dispatch",
+    "build": "ops.kernel",
+    "constant": "ops.constant",
+    "explain": "ops.dispatch",
+    "tune": "search.tune",
+    "use_logs": "ops.dispatch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("autotune.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"autotune.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,50 @@
+"""The `autotune` command. Each subcommand imports what it needs when it runs, so `--help` is quick."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from autotune.cli import bench, best, devices, tasks, tune
+from autotune.spec.errors import AutotuneError, NoKernelError
+from autotune.spec.version import VERSION
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (tune.tune, tasks.tasks, best.best, bench.bench, devices.devices):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """Finds fast kernels for CUDA and OpenCL devices."""
+    if version or not context.invoked_subcommand:
+        print(VERSION if version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 1 a workload got no valid kernel, 2 bad usage or input, 130 interrupted."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        try:
+            return app(arguments, prog_name="autotune", standalone_mode=False) or 0
+        except (KeyboardInterrupt, typer.Abort):
+            return 130
+        except NoKernelError as error:
+            print("\n".join(f"error: {line}" for line in str(error).splitlines()), file=sys.stderr)
+            return 1
+        except BrokenPipeError:  # the reader, such as `head`, has had enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+        except Exception as error:
+            # Typer's usage errors are Click's in some versions and its own in others.
+            describe = getattr(error, "format_message", None)
+            if not describe and not isinstance(error, AutotuneError):
+                raise
+            print("error:", *(describe() if describe else str(error)).split(), file=sys.stderr)
+            return 2

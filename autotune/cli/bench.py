@@ -1,0 +1,65 @@
+import statistics
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune.cli.options import AsJson, Sources, TargetName
+from autotune.cli.output import cell, print_rows
+from autotune.spec.durations import format_seconds
+
+
+def bench(
+    sources: Sources,
+    log: Annotated[
+        list[Path] | None, typer.Option(help="Logs to take configs from. Default: autotune.log, if present.")
+    ] = None,
+    target: TargetName = None,
+    torch_compile: Annotated[
+        bool, typer.Option("--torch-compile", help="On CUDA, time torch.compile as well.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Time the tuned config, the default one and the vendor library side by side."""
+    from tqdm import tqdm
+
+    from autotune.cli.sources import read_tasks
+    from autotune.jobs.bench import bench as bench_task
+    from autotune.logs.best import LogIndex
+    from autotune.logs.files import read_logs
+    from autotune.runtime.targets import describe, resolve
+    from autotune.search.tune import DEFAULT_LOG
+
+    tasks, chosen = read_tasks(sources), resolve(target)
+    logs = LogIndex(read_logs(log or Path().glob(DEFAULT_LOG)))
+    print(f"Timing on {chosen} ({describe(chosen).name})", file=sys.stderr)
+    rows = [bench_task(task, chosen, logs, torch_compile) for task in tqdm(tasks, leave=False, disable=None)]
+    columns = {
+        **{name: cell(name, format_seconds) for name in ("tuned", "default")},
+        "vendor": cell("peer_seconds", format_seconds),
+        "vendor/ours": cell("ratio", "{:.2f}".format),
+        "via": cell("peer"),
+        **({"also": cell("others", _others)} if any(row.others for row in rows) else {}),
+        **{name: cell(name) for name in ("schedule", "workload")},
+    }
+    print_rows([asdict(row) for row in rows], columns, as_json)
+    if ratios := [row.ratio for row in rows if row.ratio]:
+        summary = f"vendor/ours: geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}"
+        serial = [
+            row.peer_seconds / row.without_dependent_launch
+            for row in rows
+            if row.peer_seconds and row.without_dependent_launch
+        ]
+        summary += f"; {statistics.geometric_mean(serial):.2f} without dependent launch" if serial else ""
+        print(summary, file=sys.stderr if as_json else sys.stdout)
+    if len(ratios) < len(rows):
+        print(
+            "Some rows have no vendor time: a GPU needs PyTorch with CUDA, a CPU float32 and the onnx extra.",
+            file=sys.stderr,
+        )
+
+
+def _others(times: dict[str, float]) -> str:
+    return ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in times.items())

@@ -1,0 +1,79 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune.cli.options import AsJson, Sources, TargetName
+from autotune.cli.output import cell, print_rows
+from autotune.spec.durations import format_seconds
+from autotune.spec.errors import AutotuneError
+
+
+def tune(
+    sources: Sources,
+    target: TargetName = None,
+    trials: Annotated[int, typer.Option(help="For each workload, counting those already in the log.")] = 96,
+    time_budget: Annotated[str | None, typer.Option(help="For the whole run, as in 90s, 10m or 1h30m.")] = None,
+    log: Annotated[Path, typer.Option(help="The log to append to and resume from.")] = Path("autotune.log"),
+    seed: Annotated[int, typer.Option(help="For the search and the test inputs.")] = 0,
+    schedule: Annotated[
+        list[str] | None, typer.Option(help="Only this schedule, template or core. Repeatable.")
+    ] = None,
+    knob: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Hold a knob fixed. Repeatable.")] = None,
+    tuner: Annotated[str, typer.Option(help="xgb, random or grid.")] = "xgb",
+    early_stopping: Annotated[
+        int | None, typer.Option(help="End a workload after this many trials with no gain.")
+    ] = None,
+    timeout: Annotated[str, typer.Option(help="Seconds for one trial.")] = "10",
+    as_json: AsJson = False,
+) -> None:
+    """Search for the fastest kernels, and log every trial."""
+    from autotune.cli.sources import read_tasks
+    from autotune.search import tune as search
+
+    failure = None
+    try:
+        results = search.tune(
+            read_tasks(sources),
+            target,
+            trials,
+            log,
+            seed,
+            time_budget=time_budget,
+            tuner=tuner,
+            schedule=schedule,
+            knobs=dict(map(_parse_knob, knob or ())),
+            early_stopping=early_stopping,
+            timeout=timeout,
+        )
+    except search.PartlyTunedError as error:
+        results, failure = error.results, error
+    rows = [
+        {
+            "workload": str(result.task),
+            "schedule": result.schedule or None,
+            "knobs": result.knobs,
+            "seconds": None if result.error else result.seconds,
+            "gflops": result.task.definition.flops / result.seconds / 1e9 or None,
+            "gain": result.default_seconds and result.default_seconds / result.seconds,
+            "trials": result.trials,
+            "error": result.error,
+        }
+        for result in results
+    ]
+    columns = {
+        "time": cell("seconds", format_seconds),
+        "GFLOP/s": cell("gflops", "{:,.1f}".format),
+        "over default": cell("gain", "{:.2f}x".format),
+        **{name: cell(name) for name in ("trials", "schedule", "workload")},
+    }
+    print_rows(rows, columns, as_json)
+    if failure:
+        raise failure
+
+
+def _parse_knob(setting: str) -> tuple[str, int | str | bool]:
+    name, equals, text = "".join(setting.lower().split()).partition("=")
+    if not equals:
+        raise AutotuneError(f"--knob takes NAME=VALUE, not {setting!r}")
+    return name, int(text) if text.isdecimal() else text == "true" if text in ("true", "false") else text

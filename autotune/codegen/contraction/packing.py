@@ -1,0 +1,100 @@
+"""Rewrites a contraction so that it reads a copy of an operand, made by an earlier stage."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Literal
+
+from autotune.codegen.contraction.problem import Contraction, Operand
+from autotune.language.expr import Access, Axis, Expr, Tensor, as_expr, compute, substitute, volume
+from autotune.language.linear import linear_indices
+from autotune.spec.integers import ceil_div, round_up
+
+Side = Literal["a", "b"]
+
+
+def _flat(axes: Sequence[Axis]) -> Expr:
+    position = as_expr(0)
+    for axis in axes:
+        position = position * axis.extent + axis
+    return position
+
+
+def _at(access: Access, axes: Sequence[Axis], position: Expr) -> Access:
+    """`access` with `axes` taken as one, at `position`; zero beyond their end."""
+    digits: dict[Axis, Expr] = {}
+    rest = position
+    for axis in reversed(axes):
+        digits[axis], rest = (rest if axis is axes[0] else rest % axis.extent), rest // axis.extent
+    moved = substitute(access, digits)
+    assert isinstance(moved, Access)
+    return moved.only_below(position, volume(axes))
+
+
+def _with(problem: Contraction, side: Side, operand: Operand, turned_axis: int | None = None) -> Contraction:
+    a, b = (operand, problem.b) if side == "a" else (problem.a, operand)
+    return replace(problem, a=a, b=b, packed=(*problem.packed, (operand.tensor, turned_axis)))
+
+
+@lru_cache(maxsize=1024)
+def in_panels(problem: Contraction, side: Side, width: int, dtype: str) -> Contraction:
+    """Stored as [batch, panel, depth, `width` rows or columns], the last panel filled with zeros."""
+    operand: Operand = getattr(problem, side)
+
+    def element(batch: Axis, panel: Axis, depth: Axis, within: Axis) -> Expr:
+        access = _at(operand.access, problem.batch_axes, batch)
+        return _at(_at(access, operand.depth, depth), operand.axes, panel * width + within)
+
+    shape = (problem.batch, ceil_div(operand.extent, width), problem.k, width)
+    panels = compute(f"{operand.tensor.name}_panels", shape, dtype, element)
+    position = _flat(operand.axes)
+    access = panels[_flat(problem.batch_axes), position // width, _flat(operand.depth), position % width]
+    return _with(problem, side, replace(operand, access=access, panel=width), turned_axis=2)
+
+
+@lru_cache(maxsize=256)
+def with_border(problem: Contraction, dtype: str) -> Contraction:
+    """With a's padding written out, so that reading it needs no check."""
+    access, forms = problem.a.access, linear_indices(problem.a.access)
+    assert forms is not None
+
+    def element(*axes: Axis) -> Expr:
+        return access.tensor[tuple(axis + form.lowest for axis, form in zip(axes, forms, strict=True))]
+
+    copy = compute(f"{access.tensor.name}_padded", [form.highest - form.lowest + 1 for form in forms], dtype, element)
+    shifted = copy[tuple(index - form.lowest for index, form in zip(access.indices, forms, strict=True))]
+    return _with(problem, "a", replace(problem.a, access=shifted))
+
+
+@lru_cache(maxsize=256)
+def with_aligned_depth(problem: Contraction, multiple: int, kept: int) -> Contraction:
+    """Both operands, with the depth axes after the first `kept` merged and filled up to a `multiple`.
+
+    For a convolution, keeping two pads the channels, keeping one folds a row of taps into them, and
+    keeping none is a full im2col.
+    """
+    outer, merged = problem.a.depth[:kept], problem.a.depth[kept:]
+    inner = Axis(round_up(volume(merged), multiple), "k")
+    sides: tuple[Side, ...] = ("a", "b")
+    for side in sides:
+        operand: Operand = getattr(problem, side)
+        access = _copy_with_inner(operand.access, merged, inner)
+        problem = _with(problem, side, Operand(access, operand.axes, (*outer, inner)))
+    return problem
+
+
+def _copy_with_inner(access: Access, merged: tuple[Axis, ...], inner: Axis) -> Access:
+    """A dimension that no merged axis indexes is copied as it is. One that is gives way to its other axes."""
+    dims: list[tuple[Axis, Expr]] = []  # each axis of the copy, and what indexes it afterwards
+    source: list[Expr] = []
+    for index, extent in zip(access.indices, access.tensor.shape, strict=True):
+        if any(axis in merged for axis in index.free_axes):
+            dims += [(axis, axis) for axis in index.free_axes if axis not in merged]
+            source.append(index)
+        else:
+            dims.append((Axis(extent), index))
+            source.append(dims[-1][0])
+    axes, indices = zip(*dims, (inner, inner), strict=True)
+    body = _at(access.tensor[tuple(source)], merged, inner)
+    copy = Tensor(f"{access.tensor.name}_aligned", tuple(axis.extent for axis in axes), access.tensor.dtype, axes, body)
+    return copy[indices]

@@ -1,0 +1,117 @@
+"""Describes accesses to the tensor memory accelerator: as boxes of a tensor, or as im2col windows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from autotune.codegen import ir, ptx_hopper
+from autotune.codegen.builder import Builder
+from autotune.codegen.contraction.problem import Contraction, Operand
+from autotune.codegen.index import Index, as_index
+from autotune.codegen.lowering import lower_index, spread
+from autotune.language.expr import Access, Axis, volume
+from autotune.language.linear import Linear, address, linear_indices, stays_inside
+from autotune.spec.dtypes import SIZES
+from autotune.spec.integers import dense_strides
+from autotune.spec.program import TensorMap, Window
+
+_LONGEST_AXIS = (1 << 31) - 1024  # coordinates are 32-bit, and a tile may reach past the end
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """An access as a stack of matrices: `groups` are its (inner, row, tap, batch) axes."""
+
+    access: Access
+    groups: tuple[tuple[Axis, ...], ...]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    order: tuple[int, ...] = ()  # without a window: the group behind each axis of the map
+    window: Window | None = None
+
+    def parameter(self, b: Builder, inner: int, rows: int, is_operand: bool) -> ir.Pointer:
+        """The tensor map for boxes of `rows` x `inner` elements, swizzled over a row's bytes."""
+        tensor = self.access.tensor
+        size = SIZES[tensor.dtype]
+        box = (inner, rows) if self.window else tuple((inner, rows, 1, 1)[group] for group in self.order)
+        dtype = "tf32" if is_operand and tensor.dtype == "float32" else tensor.dtype  # rounds as it loads
+        strides = tuple(stride * size for stride in self.strides[1:])
+        recipe = TensorMap(tensor.name, dtype, self.shape, strides, box, inner * size, self.window)
+        return b.tensor_map(tensor, recipe).pointer()
+
+    def copy(self, action: str, parameter: ir.Pointer, at: Sequence[Index], *rest: ir.Pointer) -> ir.Invoke:
+        """`at` is a position in each group."""
+        coordinates = self._window_coordinates(at) if self.window else [at[group] for group in self.order]
+        return ptx_hopper.tma(action, len(self.shape), bool(self.window))(parameter, *coordinates, *rest)
+
+    def _window_coordinates(self, at: Sequence[Index]) -> list[Index]:
+        _, rows, taps, batch = self.groups
+        image, y, x, *_ = self.access.indices
+        pixel = spread(at[1], rows) | dict.fromkeys(taps, as_index(0))
+        tap = dict.fromkeys(rows, as_index(0)) | spread(at[2], taps)
+        origin = dict.fromkeys(rows + taps, as_index(0))
+        channel = at[3] * (self.shape[0] // volume(batch)) + at[0]
+        offsets = [lower_index(index, tap) - lower_index(index, origin) for index in (x, y)]
+        return [channel, *(lower_index(index, pixel) for index in (x, y, image)), *offsets]
+
+
+def _one_stride(where: Linear, axes: Sequence[Axis]) -> int | None:
+    """The stride of `axes` taken as one, if they step evenly. Zero if they have one element."""
+    moving = [axis for axis in axes if axis.extent > 1]
+    steps = [where.steps.get(axis, 0) for axis in moving]
+    even = all(steps[i - 1] == steps[i] * moving[i].extent for i in range(1, len(moving)))
+    return (steps[-1] if moving else 0) if even and all(step > 0 for step in steps) else None
+
+
+def _tiled(access: Access, groups: tuple[tuple[Axis, ...], ...]) -> View | None:
+    forms, tensor = linear_indices(access), access.tensor
+    if forms is None or not stays_inside(forms, tensor.shape):
+        return None
+    where = address(forms, dense_strides(tensor.shape))
+    extents = [volume(axes) for axes in groups]
+    strides = [stride for axes in groups if (stride := _one_stride(where, axes)) is not None]
+    if where.start or len(strides) < len(groups) or strides[0] != 1 or max(extents) > _LONGEST_AXIS:
+        return None
+    strides[1] = strides[1] or extents[0]
+    if any(count * SIZES[tensor.dtype] % 16 for count in (extents[0], *strides[1:])):
+        return None
+    order = sorted((group for group in range(4) if strides[group]), key=lambda group: (strides[group], extents[group]))
+    return View(access, groups, tuple(extents[g] for g in order), tuple(strides[g] for g in order), tuple(order))
+
+
+def _im2col(access: Access, groups: tuple[tuple[Axis, ...], ...]) -> View | None:
+    """Matches x[image, row * stride + taps - pad, column * stride + taps - pad, batch..., inner]."""
+    inner, rows, taps, batch = groups
+    forms, tensor = linear_indices(access), access.tensor
+    if forms is None or len(rows) != 3 or access.indices[0] is not rows[0] or access.indices[3:] != batch + inner:
+        return None
+    lower, upper, stride = [], [], []
+    for dim in (2, 1):
+        form, axis = forms[dim], rows[dim]
+        step = form.steps.get(axis, 0)
+        last = form.start + step * (axis.extent - 1)
+        if not 1 <= step <= 8 or not set(form.steps) <= {axis, *taps} or form.highest - last > 255:
+            return None
+        lower.append(form.start)
+        upper.append(last - (tensor.shape[dim] - 1))
+        stride.append(step)
+    channels = volume(batch + inner)
+    if volume(inner) * SIZES[tensor.dtype] % 16 or not all(-128 <= corner <= 127 for corner in lower + upper):
+        return None
+    shape = (channels, *reversed(tensor.shape[:3]))
+    window = Window((lower[0], lower[1]), (upper[0], upper[1]), (stride[0], stride[1]))
+    return View(access, groups, shape, dense_strides(shape[::-1])[::-1], window=window)
+
+
+@lru_cache(maxsize=1024)
+def operand_view(problem: Contraction, operand: Operand) -> View | None:
+    """The last depth axis is the inner one. Taps have an axis apart, so a step past the channels reads zeros."""
+    groups = (operand.depth[-1:], operand.axes, operand.depth[:-1], problem.batch_axes)
+    return _tiled(operand.access, groups) or _im2col(operand.access, groups)
+
+
+@lru_cache(maxsize=1024)
+def output_view(problem: Contraction, read: Access | None = None) -> View | None:
+    """For the output, or for a `read` of the tail."""
+    output = problem.output
+    return _tiled(read or output[output.axes], (problem.b.axes, problem.a.axes, (), problem.batch_axes))

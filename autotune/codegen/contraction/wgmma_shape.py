@@ -1,0 +1,120 @@
+"""The knobs of a wgmma kernel, and the sizes and shared-memory layout that follow from them."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from autotune.codegen.contraction.order import TileOrder
+from autotune.codegen.contraction.problem import Contraction
+from autotune.language.expr import Access, Tensor
+from autotune.spec.dtypes import SIZES
+from autotune.spec.integers import ceil_div, round_up
+
+_SWIZZLE_PERIOD = 1024  # bytes; a swizzled tile starts on a multiple of it
+
+
+class TailReads(NamedTuple):
+    streamed: Access | None  # shaped like the output, so TMA can bring it to where the output is staged
+    by_column: tuple[Access, ...]
+
+
+@lru_cache(maxsize=256)
+def _tail_reads(problem: Contraction) -> TailReads:
+    streamed = (
+        read
+        for read in problem.tail_reads
+        if read.indices == problem.output.axes and read.tensor.dtype == problem.output.dtype
+    )
+    by_column = (read for read in problem.tail_reads if not set(read.free_axes) & set(problem.a.axes))
+    return TailReads(next(streamed, None), tuple(by_column))
+
+
+class SharedLayout(NamedTuple):
+    """Byte offsets. Tiles of a start at zero, and so do a split's partial sums once the main loop is over."""
+
+    b_tiles: int
+    staging: int  # zero where it reuses the operands' space
+    columns: int
+    barriers: int
+    end: int
+
+
+@dataclass(frozen=True)
+class WgmmaShape:
+    problem: Contraction
+    tile_m: int
+    tile_n: int
+    swizzle: int  # bytes of depth in one TMA box
+    boxes: int  # of each operand in a step
+    groups: int  # of 128 consumer threads, each with its own rows
+    stages: int
+    splits: int  # blocks of a cluster that share the depth
+    pair_m: int  # 2: a cluster of two tiles down, which share b
+    pair_n: int  # 2: two tiles across, which share a
+    persistent: bool
+    tma_store: bool
+    prefetch: int  # steps fetched into L2 while the kernel ahead still runs
+    band: int
+
+    @property
+    def output(self) -> Tensor:
+        return self.problem.output
+
+    @property
+    def reads(self) -> TailReads:
+        return _tail_reads(self.problem)
+
+    @property
+    def threads(self) -> int:
+        return self.groups * 128 + 32
+
+    @property
+    def cluster(self) -> int:
+        return self.splits * self.pair_m * self.pair_n
+
+    @property
+    def group_rows(self) -> int:
+        return self.tile_m // self.groups
+
+    @property
+    def box_depth(self) -> int:
+        return self.swizzle // self.problem.a.size
+
+    @property
+    def boxes_per_tap(self) -> int:
+        return ceil_div(self.problem.a.depth[-1].extent, self.box_depth)
+
+    @property
+    def total_boxes(self) -> int:
+        return self.boxes_per_tap * self.problem.k // self.problem.a.depth[-1].extent
+
+    @property
+    def steps(self) -> int:
+        """For each split. The last may have fewer."""
+        return ceil_div(self.total_boxes // self.boxes, self.splits)
+
+    @property
+    def loaded_rows(self) -> int:
+        """Rows beyond these multiply whatever follows in shared memory, and are never stored."""
+        return min(self.tile_m, round_up(self.problem.m, 8 * self.pair_n))
+
+    def box_bytes(self, rows: int) -> int:
+        return round_up(rows * self.swizzle, _SWIZZLE_PERIOD)
+
+    @cached_property
+    def order(self) -> TileOrder:
+        """Of clusters."""
+        return TileOrder.of(self.problem, self.tile_m * self.pair_m, self.tile_n * self.pair_n, band=self.band)
+
+    @cached_property
+    def layout(self) -> SharedLayout:
+        reads, slots = self.reads, self.stages * self.boxes
+        b_tiles = slots * self.box_bytes(self.loaded_rows)
+        overread = b_tiles + (self.tile_m - self.loaded_rows) * self.swizzle
+        partial = 4 * self.tile_m * self.tile_n * (self.splits > 1)
+        operands = round_up(max(b_tiles + slots * self.box_bytes(self.tile_n), overread, partial), _SWIZZLE_PERIOD)
+        staged = self.tma_store * self.tile_m * self.tile_n // self.splits * SIZES[self.output.dtype]
+        staging = operands if self.persistent or self.splits > 1 or reads.streamed else 0
+        columns = max(operands, staging + staged)
+        barriers = columns + 4 * len(reads.by_column) * self.groups * self.tile_n
+        return SharedLayout(b_tiles, staging, columns, barriers, barriers + 8 * (2 * self.stages + self.groups))

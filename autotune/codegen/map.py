@@ -1,0 +1,163 @@
+"""The map stage: each thread computes a small tile of a tensor straight from its definition.
+
+It serves packing, transposes, Winograd's transforms, depthwise windows and the end of a split sum.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from autotune.codegen.builder import Builder
+from autotune.codegen.index import Index, below, inside, unflatten
+from autotune.codegen.lowering import Lowering, in_vectors, lane_index
+from autotune.codegen.profile import Profile, require
+from autotune.language.expr import Access, Axis, Call, Expr, Sum, Tensor, accesses, volume
+from autotune.language.linear import linear
+from autotune.spec.device import DeviceInfo
+from autotune.spec.dtypes import SIZES
+from autotune.spec.integers import ceil_div, round_up
+
+_MOST_UNROLLED = 4096  # scalar operations; beyond it, compiling takes seconds
+
+
+def _last_long_axis(tensor: Tensor) -> int:
+    return max((axis for axis, extent in enumerate(tensor.shape) if extent > 1), default=len(tensor.shape) - 1)
+
+
+@dataclass(frozen=True)
+class Map:
+    output: Tensor
+    tile: tuple[int, ...]  # a thread's elements on each axis; on the vector axis they are one vector
+    threads: int
+    patch: tuple[int, ...] = ()  # neighbouring threads cover this many tiles on each axis
+    widen: int = 1  # scalar loads come from aligned vectors this wide
+    rolled_axes: int = 0
+    half_sums: bool = False
+    vector_along: int | None = None  # by default, the last axis with more than one element
+
+    @property
+    def _along(self) -> int:
+        return _last_long_axis(self.output) if self.vector_along is None else self.vector_along
+
+    @property
+    def _counts(self) -> list[int]:
+        return [ceil_div(extent, span) for extent, span in zip(self.output.shape, self.tile, strict=True)]
+
+    @property
+    def _grid(self) -> list[int]:
+        """Patches on each axis, then the tiles in a patch."""
+        patch = self.patch or (1,) * len(self.tile)
+        return [*map(ceil_div, self._counts, patch), *patch]
+
+    def _tiles_per_thread(self, device: DeviceInfo) -> int:
+        """A CPU's work-item walks whole inner axes, so that their indices need no division."""
+        tiles, grid = 1, self._grid
+        if device.is_cpu:
+            enough = min(256, ceil_div(math.prod(grid), 8 * device.compute_units))
+            while tiles < enough:
+                count = grid.pop()
+                tiles *= count if tiles * count <= 4 * enough else ceil_div(enough, tiles)
+        return tiles
+
+    def profile(self, device: DeviceInfo) -> Profile:
+        lanes, elements = self.tile[self._along], math.prod(self.tile)
+        operations, unrolled, loaded = _work(self.output, self.tile, self.rolled_axes)
+        require(unrolled <= _MOST_UNROLLED * (lanes if device.is_cpu else 1), "too much unrolled code")
+        tiles, size = math.prod(self._grid), SIZES[self.output.dtype]
+        per_block = self.threads * self._tiles_per_thread(device)
+        access = min(16, lanes * size) if not device.is_cpu else lanes * size
+        instructions = (loaded + elements * size) / access * 4 + 30
+        if device.is_cpu:
+            cycles = (operations / min(lanes, device.vector_lanes) + instructions) / 2
+        else:
+            cycles = (operations / (1 + self.half_sums) + instructions * 2) / 128
+        total_bytes = self.output.nbytes + sum(min(t.nbytes, loaded * tiles) for t in self.output.sources)
+        return Profile(
+            blocks=ceil_div(tiles, per_block),
+            threads=self.threads,
+            shared_bytes=0,
+            registers=min(255, 24 + elements + min(elements, 64)),
+            math_cycles=cycles * per_block,
+            cache_bytes=(elements * size + math.sqrt(loaded * total_bytes / tiles / 2)) * per_block,
+            memory_bytes=total_bytes,
+            round_trips=1.5 * operations / unrolled,
+            useful=self.output.size / (tiles * elements),
+            access_bytes=access,
+        )
+
+    def emit(self, device: DeviceInfo, overlap: str | None) -> Builder:
+        grid, serial, rank = self._grid, self._tiles_per_thread(device), len(self.tile)
+        tiles = math.prod(grid)
+        b = Builder(f"map_{self.output.name}", device, ceil_div(tiles, self.threads * serial), self.threads, overlap)
+        b.await_inputs()
+        with b.loop("turn", serial, unroll=1) as turn:
+            position = (b.block * self.threads + b.thread) * serial + turn
+            with b.when(below(position, tiles)):
+                digits = unflatten(position if position.high < tiles else b.index("tile", position, tiles), grid)
+                at = [digits[axis] * grid[rank + axis] + digits[rank + axis] for axis in range(rank)]
+                with b.when(inside(at, self._counts)):
+                    self._tile(b, [b.index(f"tile{axis}", at[axis], count) for axis, count in enumerate(self._counts)])
+        b.release_next_kernel("end")
+        return b
+
+    def _tile(self, b: Builder, at: list[Index]) -> None:
+        output, along = self.output, self._along
+
+        def vectors(start: Index, lanes: int) -> None:
+            assert output.body is not None
+            spans = [[first * span + step for step in range(span)] for first, span in zip(at, self.tile, strict=True)]
+            spans[along] = [start + lane_index(lanes)]
+            points = [dict(zip(output.axes, indices, strict=True)) for indices in itertools.product(*spans)]
+            sum_dtype = "float16" if self.half_sums else "float32"
+            lowering = Lowering(b, lanes, widen=self.widen, rolled_axes=self.rolled_axes, sum_dtype=sum_dtype)
+            # All loads come first: a store could alias them, so the compiler would not move them up itself.
+            is_copy = isinstance(output.body, Access) and output.body.tensor.dtype == output.dtype
+            values = lowering.values(output.body, points, output.dtype if is_copy else "float32")
+            for point, value in zip(points, values, strict=True):
+                lowering.write(output[output.axes], point, value)
+
+        in_vectors(b, at[along] * self.tile[along], self.tile[along], output.shape[along], vectors)
+
+
+@lru_cache(maxsize=4096)
+def _work(output: Tensor, tile: tuple[int, ...], rolled_axes: int) -> tuple[int, int, int]:
+    """For one tile: the scalar operations run, those written out in the code, and the bytes loaded."""
+    assert output.body is not None
+    sums = [node for node in output.body.walk() if isinstance(node, Sum)]
+    spans = dict(zip(output.axes, tile, strict=True)) | {axis: axis.extent for node in sums for axis in node.axes}
+    arithmetic = sum(isinstance(node, Call) for node in output.body.walk(sums[0] if sums else None))
+    elements, rolled = math.prod(tile), volume(sums[0].axes[:rolled_axes]) if sums else 1
+    terms = sum(node.length for node in sums)
+    loaded = sum(
+        SIZES[access.tensor.dtype] * math.prod(_distinct(index, spans) for index in access.indices)
+        for access in accesses(output.body)
+    )
+    return elements * (1 + min(arithmetic, 8) + terms), elements * (1 + min(arithmetic, 8) + terms // rolled), loaded
+
+
+def _distinct(index: Expr, spans: dict[Axis, int]) -> int:
+    """About how many values an index takes in a tile."""
+    combinations = math.prod(spans[axis] for axis in index.free_axes)
+    if form := linear(index):
+        return min(combinations, 1 + sum(abs(step) * (spans[axis] - 1) for axis, step in form.steps.items()))
+    return 1 if isinstance(index, Call) and index.op == "floordiv" else combinations
+
+
+@lru_cache(maxsize=1024)
+def plain_map(output: Tensor, device: DeviceInfo, turned_axis: int | None = None) -> Map:
+    """A sound config for a stage that has no knobs. A transposing one reads along `turned_axis`."""
+    along = _last_long_axis(output)
+    lanes = device.vector_lanes if device.is_cpu else 16 // SIZES[output.dtype]
+    tile, patch = [1] * len(output.shape), [1] * len(output.shape)
+    turned = turned_axis is not None and turned_axis != along
+    if turned_axis is not None and turned:
+        lanes = 8 if device.is_cpu else 4
+        tile[turned_axis] = lanes if output.shape[turned_axis] % lanes == 0 else 1
+        patch[turned_axis] = 1 if device.is_cpu else 4
+    while output.shape[along] % lanes and (lanes > output.shape[along] or not device.is_cpu):
+        lanes //= 2
+    tile[along] = lanes
+    threads = 1 if device.is_cpu else min(128, device.max_threads, round_up(output.size, 32))
+    widen = tile[turned_axis] if turned_axis is not None and turned else 1
+    return Map(output, tuple(tile), threads, tuple(patch), widen)

@@ -1,0 +1,1 @@
+"""Whole jobs built on the layers below: benchmarks against vendor libraries."""

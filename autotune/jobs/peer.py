@@ -1,0 +1,13 @@
+"""A way to the same result that ours is timed against."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from autotune.language.reference import Array
+
+
+class Peer(NamedTuple):
+    name: str
+    result: Array | None  # of one call, in our layout; none for a plain copy
+    sample: Callable[[], float]  # the seconds of one call, from a run of many
+    is_vendor: bool = True  # otherwise it is shown beside the ratio, and is no part of it

@@ -1,0 +1,1 @@
+"""The definition language, the built-in operators, workload strings and the reference."""

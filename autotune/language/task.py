@@ -1,0 +1,96 @@
+"""A task: one computation, named by its canonical workload string."""
+
+from functools import cached_property, lru_cache
+from typing import Any
+
+from autotune.language.contiguous import CONTIGUOUS
+from autotune.language.conv2d import CONV2D
+from autotune.language.definition import Definition
+from autotune.language.keys import REQUIRED, Operator, Values
+from autotune.language.matmul import BATCH_MATMUL, DENSE
+from autotune.spec.errors import WorkloadError, suggestion
+
+OPERATORS = {operator.name: operator for operator in (DENSE, BATCH_MATMUL, CONV2D, CONTIGUOUS)}
+
+
+class Task:
+    """Made by `Task.parse`. Its keys are attributes (`task.m`), and `str(task)` is canonical."""
+
+    def __init__(self, operator: Operator, values: Values) -> None:
+        self._operator = operator
+        self.values = values
+        spelled = (
+            f"{name}={key.spell(values[name])}" for name, key in operator.keys.items() if values[name] != key.default
+        )
+        self._text = f"{operator.name}:{','.join(spelled)}"
+
+    @staticmethod
+    def parse(workload: "str | Task") -> "Task":
+        if isinstance(workload, Task):
+            return workload
+        if not isinstance(workload, str):
+            raise WorkloadError(f"a workload is a string or a Task, not {type(workload).__name__}")
+        return _parse(workload)
+
+    @property
+    def op(self) -> str:
+        return self._operator.name
+
+    @cached_property
+    def definition(self) -> Definition:
+        return self._operator.define(self.values)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self.__dict__["values"][name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"Task.parse({self._text!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Task) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Task.parse, (self._text,)
+
+
+@lru_cache(maxsize=1024)
+def _parse(text: str) -> Task:
+    name, _, settings = "".join(text.lower().split()).partition(":")
+    try:
+        if name not in OPERATORS:
+            raise ValueError(f"unknown operator {name[:40]!r}: {suggestion(name[:40], OPERATORS)}")
+        operator = OPERATORS[name]
+        values = _parse_settings(operator, settings)
+        operator.normalize(values)
+    except ValueError as error:
+        raise WorkloadError(f"in {text.strip()[:200]!r}: {error}") from None
+    return Task(operator, values)
+
+
+def _parse_settings(operator: Operator, settings: str) -> Values:
+    values: Values = {}
+    for setting in filter(None, settings.split(",")):
+        name, equals, text = setting.partition("=")
+        if not equals:
+            raise ValueError(f"{setting!r} is not key=value (tuples are written with x, as in kernel=1x7)")
+        if name not in operator.keys:
+            raise ValueError(f"{operator.name} has no key {name!r}: {suggestion(name, operator.keys)}")
+        if name in values:
+            raise ValueError(f"{name} is given twice")
+        try:
+            values[name] = operator.keys[name].parse(text)
+        except ValueError as error:
+            raise ValueError(f"bad value {text!r} for {name}: {error}") from None
+    values = {name: values.get(name, key.default) for name, key in operator.keys.items()}
+    if missing := [name for name, value in values.items() if value is REQUIRED]:
+        raise ValueError(f"{operator.name} needs {', '.join(missing)}")
+    return values

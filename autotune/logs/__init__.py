@@ -1,0 +1,1 @@
+"""Tuning logs: JSON Lines, one trial a line."""

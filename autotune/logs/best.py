@@ -1,0 +1,48 @@
+"""Which record is the best."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from autotune.logs.files import Entry
+from autotune.spec.device import DeviceInfo
+
+
+def ranked(entries: Iterable[Entry]) -> list[Entry]:
+    """One entry for each config that still stands, the best first. All are of one workload and device.
+
+    A config's latest confirmation stands for it, or else its fastest trial. Confirmed configs come first.
+    A later wrong result revokes a config, and so does a confirmation that failed in any way.
+    """
+    standing: dict[object, Entry] = {}
+    for entry in sorted(entries, key=lambda entry: entry.record.result.time):
+        record = entry.record
+        key = record.config.key
+        if not record.is_ok:
+            if record.result.status == "wrong_result" or record.result.confirmed:
+                standing.pop(key, None)
+        elif record.result.confirmed or key not in standing or _rank(entry) < _rank(standing[key]):
+            standing[key] = entry
+    return sorted(standing.values(), key=_rank)
+
+
+def _rank(entry: Entry) -> tuple[bool, float]:
+    return not entry.record.result.confirmed, entry.record.seconds
+
+
+class LogIndex:
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._by_workload: dict[str, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            self._by_workload[entry.record.input.workload].append(entry)
+
+    def entries(self, workload: str, device: DeviceInfo) -> list[Entry]:
+        return [entry for entry in self._by_workload.get(workload, ()) if entry.record.input.target.is_model_of(device)]
+
+    def best(self) -> list[Entry]:
+        """For each workload and device model."""
+        groups: dict[object, list[Entry]] = defaultdict(list)
+        for workload, entries in self._by_workload.items():
+            for entry in entries:
+                target = entry.record.input.target
+                groups[workload, target.kind, target.device, target.compute_units].append(entry)
+        return [best for group in groups.values() for best in ranked(group)[:1]]

@@ -1,0 +1,157 @@
+"""Reads and writes log files."""
+
+import fcntl
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from autotune.language.task import Task
+from autotune.logs.record import FORMAT_VERSION, Record
+from autotune.spec.errors import AutotuneWarning, LogError, WorkloadError
+from autotune.spec.text import numbered_lines
+
+PathLike = str | os.PathLike[str]
+
+_MOST_WARNINGS = 10  # for a file
+_DECODER = msgspec.json.Decoder(Record)
+# Where `cat` has joined a file with no final newline to the next. A quote inside a string is escaped.
+_RECORD_START = re.compile(r'(?=\{\s*"version")')
+
+
+class Entry(NamedTuple):
+    record: Record
+    path: Path
+    line: int
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}:{self.line}"
+
+
+def log_files(paths: Iterable[PathLike]) -> list[Path]:
+    """A folder stands for the .log and .jsonl files under it."""
+    files = []
+    for given in paths:
+        if not isinstance(given, str | os.PathLike):
+            raise LogError(f"a log is named by a path, not by {type(given).__name__}")
+        path = Path(given).expanduser()
+        if not path.exists():
+            raise LogError(f"the log {path} does not exist")
+        inside = (file for file in path.rglob("*") if file.suffix.lower() in (".log", ".jsonl") and file.is_file())
+        files += sorted(inside) if path.is_dir() else [path]
+    return files
+
+
+def read_logs(paths: Iterable[PathLike], damaged: set[Path] | None = None) -> Iterator[Entry]:
+    """Workloads come out canonical. A line that cannot be used is skipped with a warning, and its file `damaged`."""
+    for path in log_files(paths):
+        try:
+            yield from _read(path, set() if damaged is None else damaged)
+        except OSError as error:
+            raise LogError(f"cannot read the log {path}: {error.strerror}") from None
+
+
+def _read(path: Path, damaged: set[Path]) -> Iterator[Entry]:
+    skipped = 0
+    for number, line in numbered_lines(path):
+        for outcome in _parse_line(line):
+            if isinstance(outcome, Record):
+                yield Entry(outcome, path, number)
+            elif (skipped := skipped + 1) <= _MOST_WARNINGS:
+                warnings.warn(f"{path}:{number}: skipped: {outcome}", AutotuneWarning, stacklevel=2)
+    if skipped:
+        damaged.add(path)
+    if skipped > _MOST_WARNINGS:
+        warnings.warn(f"{path}: {skipped - _MOST_WARNINGS} more lines were skipped", AutotuneWarning, stacklevel=2)
+
+
+def _parse_line(line: str) -> list[Record | str]:
+    whole = _parse(line)
+    if isinstance(whole, Record):
+        return [whole]
+    pieces = [_parse(re.sub(r'\}\s*#[^"]*$', "}", piece)) for piece in _RECORD_START.split(line) if piece]
+    return pieces if any(isinstance(piece, Record) for piece in pieces) else [whole]
+
+
+def _parse(text: str) -> Record | str:
+    """The record, or what is wrong with it."""
+    try:
+        record = _DECODER.decode(text)
+        if record.version == FORMAT_VERSION:
+            record.input.workload = str(Task.parse(record.input.workload))
+            return record
+        problem = f"unknown format version {record.version}"
+    except (msgspec.ValidationError, WorkloadError) as error:
+        problem = str(error)
+    except (msgspec.DecodeError, RecursionError):
+        return "not a whole JSON record"
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        if (version := json.loads(text)["version"]) > FORMAT_VERSION:
+            return f"format version {version} needs a later release of autotune"
+    return problem
+
+
+def _line(record: Record) -> bytes:
+    """ASCII, so that no re-encoding of the file can harm it."""
+    return json.dumps(msgspec.to_builtins(record)).encode() + b"\n"
+
+
+def check_is_log(path: Path) -> None:
+    """Before writing: a mixed-up argument must not cost someone their workload file."""
+    lines = 0
+    with suppress(OSError):
+        for lines, line in numbered_lines(path):  # noqa: B007
+            if '"version"' in line or '{"version"'.startswith(line):
+                return
+    if lines:
+        raise LogError(f"{path} holds something other than a tuning log: name another file")
+
+
+class LogWriter:
+    """Appends whole lines, also beside other processes."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser()
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.open("ab").close()
+        except OSError as error:
+            raise LogError(f"cannot write the log {self.path}: {error.strerror}") from None
+        check_is_log(self.path)
+
+    def append(self, record: Record) -> None:
+        try:
+            with self.path.open("a+b") as file:
+                with suppress(OSError):  # some network file systems have no locks
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                size = file.seek(0, os.SEEK_END)
+                file.seek(max(0, size - 1))
+                after_cut_line = file.read(1) not in (b"", b"\n")
+                file.write(b"\n" * after_cut_line + _line(record))
+        except OSError as error:
+            raise LogError(f"cannot write the log {self.path}: {error.strerror}") from None
+
+
+def write_log(path: PathLike, records: Iterable[Record]) -> None:
+    """Replaces the file in one step, so no reader sees half of it."""
+    path = Path(path).expanduser().resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            file.writelines(map(_line, records))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise LogError(f"cannot write the log {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()

@@ -1,0 +1,91 @@
+"""One line of a log."""
+
+import statistics
+from collections.abc import Mapping
+from time import time
+from typing import Annotated
+
+import msgspec
+
+from autotune.measure.protocol import Measurement
+from autotune.spec.device import DeviceInfo
+from autotune.spec.version import VERSION
+
+FORMAT_VERSION = 1
+_LONGEST_MESSAGE = 2000
+
+
+class Target(msgspec.Struct, frozen=True, omit_defaults=True):
+    kind: str
+    device: str
+    compute_units: int = 0  # tells a slice of a card from the whole; zero if unknown
+    driver: str = ""
+
+    @staticmethod
+    def of(device: DeviceInfo) -> "Target":
+        return Target(device.kind, device.name, device.compute_units, device.driver)
+
+    def is_model_of(self, device: DeviceInfo) -> bool:
+        return (self.kind, self.device) == (device.kind, device.name) and self.compute_units in (
+            0,
+            device.compute_units,
+        )
+
+
+class Input(msgspec.Struct):
+    workload: str
+    target: Target
+
+
+class Config(msgspec.Struct):
+    schedule: str
+    knobs: Annotated[dict[str, int | bool | str], msgspec.Meta(min_length=1)]
+
+    @property
+    def key(self) -> tuple[str, frozenset[tuple[str, int | bool | str]]]:
+        return self.schedule, frozenset(self.knobs.items())
+
+
+class Result(msgspec.Struct):
+    status: str
+    seconds: list[Annotated[float, msgspec.Meta(ge=0)]] = []
+    time: float = 0.0
+    confirmed: bool = False  # a finalist timed again; not a trial
+    message: str | msgspec.UnsetType = msgspec.UNSET
+
+    def __post_init__(self) -> None:
+        if self.status == "ok" and not self.seconds:
+            raise ValueError("an ok result needs its seconds")
+
+
+class Record(msgspec.Struct):
+    version: int
+    input: Input
+    config: Config
+    result: Result
+    autotune_version: str = ""
+
+    @staticmethod
+    def of(
+        workload: str,
+        device: DeviceInfo,
+        schedule: str,
+        knobs: Mapping[str, int | bool | str],
+        measurement: Measurement,
+        confirmed: bool,
+    ) -> "Record":
+        seconds = [float(f"{sample:.5g}") for sample in measurement.seconds]
+        message = measurement.message[:_LONGEST_MESSAGE] or msgspec.UNSET
+        result = Result(measurement.status, seconds, round(time(), 3), confirmed, message)
+        return Record(
+            FORMAT_VERSION, Input(workload, Target.of(device)), Config(schedule, dict(knobs)), result, VERSION
+        )
+
+    @property
+    def is_ok(self) -> bool:
+        return self.result.status == "ok"
+
+    @property
+    def seconds(self) -> float:
+        """The median, never zero."""
+        return max(statistics.median(self.result.seconds), 1e-9)

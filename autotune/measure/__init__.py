@@ -1,0 +1,1 @@
+"""Checks and times programs. It knows nothing of operators or schedules."""

@@ -1,0 +1,130 @@
+"""What operators need from a kind of array."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from autotune.runtime.base import Device, Handle, Stream
+from autotune.runtime.targets import resolve
+from autotune.spec.errors import WorkloadError
+
+CAPTURE_ADVICE = "a constant cannot be made or packed while a CUDA graph is being captured: make the call once before"
+
+Array = Any
+Signature = tuple["Kind", tuple[int, ...], Any, Any]  # kind, shape, the library's dtype, and where the array lives
+
+
+class Span(NamedTuple):
+    """The memory of a strided view."""
+
+    handle: Handle  # aligned
+    offset: int  # in bytes, from the handle to the lowest element
+    owner: object
+
+
+class Kind(ABC):
+    """A *store* is device memory: a dense, aligned array of the library's, or else an allocation of ours."""
+
+    library: str
+
+    @abstractmethod
+    def signature(self, array: Array) -> Signature: ...
+
+    @abstractmethod
+    def device(self, where: Any, target: str | None) -> Device: ...
+
+    @abstractmethod
+    def stream(self, array: Array, device: Device) -> Stream: ...
+
+    @abstractmethod
+    def store_of(self, array: Array, device: Device, stream: Stream) -> Any:
+        """The array itself where a kernel can read it, otherwise a copy."""
+
+    @abstractmethod
+    def handle(self, store: Any) -> Handle: ...
+
+    @abstractmethod
+    def scratch(self, nbytes: int, like: Array, device: Device) -> Any: ...
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], like: Array) -> Array: ...
+
+    @abstractmethod
+    def span(self, view: Array, lowest: int, end: int, device: Device) -> Span:
+        """`lowest` and `end` are in bytes from the view's first element."""
+
+    @abstractmethod
+    def snapshot(self, array: Array) -> Array: ...
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...], like: Array) -> Array: ...
+
+    def output_store(self, result: Array, device: Device, stream: Stream) -> Any:
+        return result
+
+    def deliver(self, store: Any, result: Array, device: Device, stream: Stream) -> None:
+        """Makes what a kernel wrote to `store` the contents of `result`."""
+        if store is not result:
+            result[...] = store
+
+    def writable_in_place(self, out: Array, read: Sequence[tuple[Handle, int, bool]]) -> bool:
+        """`read` has each input's handle and size, and whether `out` may be exactly that memory."""
+        return False
+
+    def check_out(self, out: Array) -> None:
+        strides = self.byte_strides(out)
+        if 0 in strides and 0 not in out.shape and any(n > 1 for n, s in zip(out.shape, strides, strict=True) if not s):
+            raise WorkloadError("out is a broadcast view, whose elements share memory")
+
+    def byte_strides(self, array: Array) -> tuple[int, ...]:
+        return array.strides
+
+    def dtype_name(self, dtype: Any) -> str:
+        return dtype.name
+
+    def await_array(self, array: Array) -> None:
+        """Waits for all work on the array's device."""
+        return
+
+    def is_capturing(self, stream: Stream) -> bool:
+        return False
+
+    def in_context(self, device: Device, work: Callable[..., Array], *args: Any) -> Array:
+        with device.current():
+            return work(*args)
+
+    def check_target(self, target: str | None, kind: str, is_same: Callable[[int], bool]) -> None:
+        """Device arrays are used where they are, so a target can only agree with them."""
+        if target is not None and str(target).strip().lower() != kind:
+            named = resolve(target)
+            if named.kind != kind or not is_same(named.number):
+                raise WorkloadError(f"target={target!r} is not the device that holds these {self.library} arrays")
+
+
+class TorchTensors(Kind):
+    library = "PyTorch"
+
+    def __init__(self) -> None:
+        import torch
+
+        self._torch = torch
+
+    def signature(self, array: Array) -> Signature:
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise WorkloadError("a tensor needs a gradient, but operators are for inference: use torch.no_grad()")
+        return self, array.shape, array.dtype, array.device
+
+    def dtype_name(self, dtype: Any) -> str:
+        return str(dtype).removeprefix("torch.")
+
+    def byte_strides(self, array: Array) -> tuple[int, ...]:
+        return tuple(stride * array.itemsize for stride in array.stride())
+
+    def empty(self, shape: tuple[int, ...], like: Array) -> Array:
+        return like.new_empty(shape)
+
+    def zeros(self, shape: tuple[int, ...], like: Array) -> Array:
+        return like.new_zeros(shape)
+
+    def snapshot(self, array: Array) -> Array:
+        return array.detach().clone(memory_format=self._torch.contiguous_format)

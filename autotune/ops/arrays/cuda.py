@@ -1,0 +1,113 @@
+"""CuPy arrays and PyTorch's CUDA tensors: used in place, on the caller's stream, with the caller's allocator."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from autotune.ops.arrays.base import CAPTURE_ADVICE, Array, Kind, Signature, Span, TorchTensors
+from autotune.runtime.base import Device, Handle, Stream
+from autotune.runtime.targets import Target, open_device
+from autotune.spec.errors import AutotuneError
+from autotune.spec.program import ALIGNMENT
+
+
+class _CudaArrays(Kind):
+    def __init__(self) -> None:
+        from autotune.runtime.cuda_driver import is_capturing
+
+        self._is_capturing = is_capturing
+
+    @abstractmethod
+    def _is_ready(self, array: Array) -> bool:
+        """Dense and aligned."""
+
+    def device(self, where: Any, target: str | None) -> Device:
+        ordinal = where if isinstance(where, int) else where.index
+        self.check_target(target, "cuda", lambda number: number == ordinal)
+        return open_device(Target("cuda", ordinal))
+
+    def is_capturing(self, stream: Stream) -> bool:
+        return self._is_capturing(stream)
+
+    def await_array(self, array: Array) -> None:
+        device: Any = self.device(self.signature(array)[3], None)
+        with device.current():
+            if self.is_capturing(self.stream(array, device)):
+                raise AutotuneError(CAPTURE_ADVICE)
+            device.synchronize_all()
+
+    def in_context(self, device: Any, work: Callable[..., Array], *args: Any) -> Array:
+        return work(*args) if device.is_current() else super().in_context(device, work, *args)
+
+    def store_of(self, array: Array, device: Device, stream: Stream) -> Array:
+        return array if self._is_ready(array) else self.snapshot(array)
+
+    def writable_in_place(self, out: Array, read: Sequence[tuple[Handle, int, bool]]) -> bool:
+        start = self.handle(out)
+        end = start + out.nbytes
+        for address, nbytes, may_coincide in read:
+            if address < end and start < address + nbytes and not (may_coincide and address == start):
+                return False
+        return self._is_ready(out)
+
+    def span(self, view: Array, lowest: int, end: int, device: Device) -> Span:
+        start = self.handle(view) + lowest
+        return Span(start - start % ALIGNMENT, start % ALIGNMENT, view)
+
+
+class TorchCudaArrays(TorchTensors, _CudaArrays):
+    def __init__(self) -> None:
+        TorchTensors.__init__(self)
+        _CudaArrays.__init__(self)
+        # The public call builds a Stream object, which would take half the time that a whole call may.
+        public = lambda ordinal: self._torch.cuda.current_stream(ordinal).cuda_stream  # noqa: E731
+        self._current_stream = getattr(self._torch._C, "_cuda_getCurrentRawStream", public)
+
+    def _is_ready(self, array: Array) -> bool:
+        return array.is_contiguous() and not array.data_ptr() % ALIGNMENT
+
+    def stream(self, array: Array, device: Device) -> Stream:
+        return self._current_stream(array.get_device())
+
+    def handle(self, store: Array) -> Handle:
+        return store.data_ptr()
+
+    def scratch(self, nbytes: int, like: Array, device: Device) -> Array:
+        return like.new_empty(nbytes, dtype=self._torch.uint8)
+
+    def span(self, view: Array, lowest: int, end: int, device: Device) -> Span:
+        return super().span(view.resolve_conj().resolve_neg(), lowest, end, device)
+
+
+class CuPyArrays(_CudaArrays):
+    library = "CuPy"
+
+    def __init__(self) -> None:
+        import cupy
+
+        super().__init__()
+        self._cupy = cupy
+
+    def signature(self, array: Array) -> Signature:
+        return self, array.shape, array.dtype, array.data.device_id
+
+    def _is_ready(self, array: Array) -> bool:
+        return array.flags.c_contiguous and not array.data.ptr % ALIGNMENT
+
+    def stream(self, array: Array, device: Device) -> Stream:
+        return self._cupy.cuda.get_current_stream(array.data.device_id).ptr
+
+    def handle(self, store: Array) -> Handle:
+        return store.data.ptr
+
+    def scratch(self, nbytes: int, like: Array, device: Device) -> Array:
+        return self._cupy.ndarray(nbytes, "uint8")
+
+    def empty(self, shape: tuple[int, ...], like: Array) -> Array:
+        return self._cupy.ndarray(shape, like.dtype)
+
+    def zeros(self, shape: tuple[int, ...], like: Array) -> Array:
+        return self._cupy.zeros(shape, like.dtype)
+
+    def snapshot(self, array: Array) -> Array:
+        return array.copy(order="C")

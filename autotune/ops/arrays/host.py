@@ -1,0 +1,89 @@
+"""Arrays in host memory, which are copied to the target and back."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from autotune.ops.arrays.base import Array, Kind, Signature, Span, TorchTensors
+from autotune.runtime.base import Allocation, Device, Handle, Stream, as_bytes
+from autotune.runtime.targets import open_device, resolve
+from autotune.spec.errors import WorkloadError
+
+
+class _HostArrays(Kind):
+    def _numpy(self, array: Array) -> Any:
+        """A NumPy view of the same memory."""
+        return np.asarray(array)
+
+    def device(self, where: Any, target: str | None) -> Device:
+        return open_device(resolve(target))
+
+    def stream(self, array: Array, device: Device) -> Stream:
+        return device.stream
+
+    def store_of(self, array: Array, device: Device, stream: Stream) -> Allocation:
+        data = self._numpy(array)
+        return _uploaded(data.astype(data.dtype.newbyteorder("="), copy=False), device)
+
+    def handle(self, store: Allocation) -> Handle:
+        return store.handle
+
+    def scratch(self, nbytes: int, like: Array, device: Device) -> Allocation:
+        return device.allocate(nbytes)
+
+    def output_store(self, result: Array, device: Device, stream: Stream) -> Allocation:
+        return device.allocate(result.nbytes)
+
+    def deliver(self, store: Allocation, result: Array, device: Device, stream: Stream) -> None:
+        target = self._numpy(result)
+        target[...] = (
+            device.download(store.handle, target.nbytes).view(target.dtype.newbyteorder("=")).reshape(target.shape)
+        )
+
+    def span(self, view: Array, lowest: int, end: int, device: Device) -> Span:
+        data = np.atleast_1d(self._numpy(view))
+        forward = data[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in data.strides)]
+        store = self.store_of(as_strided(forward, ((end - lowest) // data.itemsize,), (data.itemsize,)), device, None)
+        return Span(store.handle, 0, store)
+
+
+def _uploaded(data: Any, device: Device) -> Allocation:
+    store = device.allocate(data.nbytes)
+    device.upload(store.handle, as_bytes(data))
+    return store
+
+
+class NumPyArrays(_HostArrays):
+    library = "NumPy"
+
+    def signature(self, array: Array) -> Signature:
+        if array.dtype.hasobject:
+            raise WorkloadError("an array of Python objects cannot go to a device")
+        return self, array.shape, array.dtype, None
+
+    def empty(self, shape: tuple[int, ...], like: Array) -> Array:
+        return np.empty(shape, like.dtype)
+
+    def zeros(self, shape: tuple[int, ...], like: Array) -> Array:
+        return np.zeros(shape, like.dtype)
+
+    def snapshot(self, array: Array) -> Array:
+        return np.array(array, order="C")
+
+    def check_out(self, out: Array) -> None:
+        if not out.flags.writeable:
+            raise WorkloadError("out is read-only")
+        super().check_out(out)
+
+
+class TorchHostArrays(TorchTensors, _HostArrays):
+    def device(self, where: Any, target: str | None) -> Device:
+        if where.type != "cpu":
+            raise WorkloadError(f"tensors must be on the CPU or a CUDA device, not on {where}")
+        return super().device(where, target)
+
+    def _numpy(self, array: Array) -> Any:
+        torch = self._torch
+        bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+        return array.detach().resolve_conj().resolve_neg().view(bits[array.itemsize]).numpy()

@@ -1,0 +1,155 @@
+"""Chooses a config for a task: from the logs in force, or by the default rule."""
+
+import os
+import shlex
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
+
+from autotune.codegen.profile import Illegal
+from autotune.language.task import Task
+from autotune.logs.best import LogIndex, ranked
+from autotune.logs.files import PathLike, read_logs
+from autotune.runtime.targets import describe, resolve
+from autotune.schedule.knobs import KnobValue
+from autotune.schedule.space import Candidate, Space
+from autotune.spec.device import DeviceInfo
+from autotune.spec.errors import AutotuneWarning, LogError, NotTunedError
+
+Origin = Literal["log", "default"]
+
+_NAMED_WORKLOADS = 10  # then warnings only give the count
+_COUNTED_WORKLOADS = 100_000
+_MOST_RECORD_WARNINGS = 5
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What runs for a task, and where that config came from."""
+
+    task: Task
+    schedule: str
+    knobs: dict[str, KnobValue]
+    origin: Origin
+    device: str
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """Applied logs, the innermost first."""
+
+    logs: tuple[LogIndex, ...] = ()
+    strict: bool = False
+
+
+_context = ContextVar("autotune_logs", default=Scope())  # noqa: B039 - it is immutable
+_process = Scope()
+
+
+def scopes() -> tuple[Scope, Scope]:
+    """Those in force. They are compared by identity, so a cache keyed on them follows any change."""
+    return _context.get(), _process
+
+
+def _index(logs: tuple[PathLike, ...]) -> LogIndex:
+    paths = [path for log in logs for path in (log if isinstance(log, list | tuple) else [log])]
+    return LogIndex(read_logs(paths))
+
+
+@contextmanager
+def apply_best(*logs: PathLike, strict: bool = False) -> Iterator[None]:
+    """Within the block, in this thread or async task, operators use the best records of these files or folders.
+
+    With `strict`, a workload that no log has for the device raises `NotTunedError`.
+    """
+    if not logs:
+        raise LogError("apply_best needs at least one log")
+    outer = _context.get()
+    token = _context.set(Scope((_index(logs), *outer.logs), strict or outer.strict))
+    try:
+        yield
+    finally:
+        _context.reset(token)
+
+
+def use_logs(*logs: PathLike) -> None:
+    """Applies logs to the whole process, in place of those from any earlier call."""
+    global _process
+    _process = Scope((_index(logs),))
+
+
+@lru_cache(maxsize=1)
+def _environment_logs(setting: str) -> LogIndex:
+    return _index(tuple(filter(None, setting.split(os.pathsep))))
+
+
+def from_logs(space: Space, logs: tuple[LogIndex, ...]) -> Candidate | None:
+    for log in logs:
+        usable, skipped = [], 0
+        for entry in ranked(log.entries(str(space.task), space.device)):
+            try:
+                usable.append(space.restore(entry.record.config.schedule, entry.record.config.knobs))
+            except Illegal as reason:
+                if (skipped := skipped + 1) <= _MOST_RECORD_WARNINGS:
+                    warnings.warn(f"{entry.place}: skipped: {reason}", AutotuneWarning, stacklevel=2)
+        if usable:
+            return usable[0]
+    return None
+
+
+def choose(task: Task, device: DeviceInfo, target: str, in_force: tuple[Scope, Scope]) -> tuple[Choice, Candidate]:
+    """`target` is how the tuning command would name the device."""
+    context, process = in_force
+    space = Space(task, device)
+    tuned = from_logs(space, (*context.logs, *process.logs, _environment_logs(os.environ.get("AUTOTUNE_LOGS", ""))))
+    if not tuned:
+        problem = f"{task} is not tuned for {device.name}"
+        remedy = f"To tune it: autotune tune {shlex.quote(str(task))} --target {target}"
+        if context.strict:
+            raise NotTunedError(f"{problem}. {remedy}")
+        untuned.report((task, device.name), f"{problem}, so it runs a default config. {remedy}")
+    candidate = tuned or space.default
+    origin: Origin = "log" if tuned else "default"
+    return Choice(task, candidate.schedule.name, dict(candidate.knobs), origin, device.name), candidate
+
+
+def explain(task: Task | str, target: str | None = None) -> Choice:
+    """What `build` or an operator would run now, without compiling it."""
+    chosen = resolve(target)
+    return choose(Task.parse(task), describe(chosen), str(chosen), scopes())[0]
+
+
+class _UntunedWarnings:
+    def __init__(self) -> None:
+        self.seen: set[int] = set()
+        self._lock = threading.Lock()
+
+    def report(self, key: object, message: str) -> None:
+        with self._lock:
+            if hash(key) in self.seen or len(self.seen) >= _COUNTED_WORKLOADS:
+                return
+            self.seen.add(hash(key))
+            count = len(self.seen)
+        if count > _NAMED_WORKLOADS:
+            if count not in (_NAMED_WORKLOADS + 1, 100, 1000, 10_000, _COUNTED_WORKLOADS):
+                return
+            message = f"{count} untuned workloads have run default configs so far; further ones are only counted"
+        warnings.warn(message, AutotuneWarning, stacklevel=_frames_in_package())
+
+
+def _frames_in_package() -> int:
+    """So that a warning points at the user's call."""
+    package, frame, level = str(Path(__file__).parents[1]) + os.sep, sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+untuned = _UntunedWarnings()

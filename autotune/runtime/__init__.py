@@ -1,0 +1,1 @@
+"""CUDA and OpenCL devices: compiling, memory, launching and timing."""

@@ -1,0 +1,157 @@
+"""A CUDA device, in the primary context that CuPy and PyTorch also use."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+from numpy.typing import NDArray
+
+from autotune.runtime import nvrtc
+from autotune.runtime.cuda_driver import ok
+from autotune.runtime.cuda_kernel import CudaKernel
+from autotune.spec.device import DeviceInfo
+from autotune.spec.errors import DeviceError
+from autotune.spec.program import Launch
+
+
+def device_count() -> int:
+    try:
+        ok(driver.cuInit(0))
+    except (RuntimeError, OSError) as error:
+        raise DeviceError("no NVIDIA driver was found") from error
+    return ok(driver.cuDeviceGetCount())
+
+
+def describe(ordinal: int) -> DeviceInfo:
+    device = ok(driver.cuDeviceGet(ordinal))
+
+    def attribute(name: str) -> int:
+        return ok(
+            driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+        )
+
+    version = ok(driver.cuDriverGetVersion())
+    return DeviceInfo(
+        kind="cuda",
+        name=ok(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip(),
+        compute_units=attribute("MULTIPROCESSOR_COUNT"),
+        max_threads=attribute("MAX_THREADS_PER_BLOCK"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        cache_bytes=attribute("L2_CACHE_SIZE"),
+        clock_hz=attribute("CLOCK_RATE") * 1e3 or 1e9,
+        bytes_per_second=attribute("MEMORY_CLOCK_RATE") * 2e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8 or 2e11,
+        capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        driver=f"CUDA {version // 1000}.{version % 1000 // 10}, NVRTC {nvrtc.version()}",
+    )
+
+
+class _Allocation:
+    def __init__(self, address: int) -> None:
+        self.handle = address
+
+    def part(self, offset: int, nbytes: int) -> int:
+        return self.handle + offset
+
+
+class CudaDevice:
+    """Its methods, and its kernels' launches, need its context to be `current`."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.info = describe(ordinal)
+        self._context = ok(driver.cuDevicePrimaryCtxRetain(ok(driver.cuDeviceGet(ordinal))))
+        self._context_id = int(self._context)
+        # The collector can strike at any time, and freeing would then break a graph capture in progress.
+        self._garbage: list[Callable[[], object]] = []
+
+    def is_current(self) -> bool:
+        return int(driver.cuCtxGetCurrent()[1]) == self._context_id
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        ok(driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    @cached_property
+    def stream(self) -> int:
+        return int(ok(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    def _free_with(self, owner: object, free: Callable[[Any], object], handle: Any) -> None:
+        weakref.finalize(owner, self._garbage.append, partial(free, handle))
+
+    def collect_garbage(self) -> None:
+        while self._garbage:
+            self._garbage.pop()()
+
+    def compile(self, source: str) -> bytes:
+        return nvrtc.compile_cubin(source, self.info.architecture)
+
+    def load(self, launch: Launch, binary: bytes) -> CudaKernel:
+        # Relaxed mode lets a kernel load while a graph is being captured.
+        mode = ok(driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            module = ok(driver.cuModuleLoadData(binary))
+            kernel = CudaKernel(launch, module)
+        finally:
+            driver.cuThreadExchangeStreamCaptureMode(mode)
+        self._free_with(kernel, driver.cuModuleUnload, module)
+        return kernel
+
+    def allocate(self, nbytes: int) -> _Allocation:
+        self.collect_garbage()
+        allocation = _Allocation(int(ok(driver.cuMemAlloc(max(1, nbytes)))))
+        self._free_with(allocation, driver.cuMemFree, allocation.handle)
+        return allocation
+
+    def upload(self, target: int, data: NDArray[np.uint8]) -> None:
+        ok(driver.cuMemcpyHtoDAsync(target, data.ctypes.data, data.nbytes, self.stream))
+        self.synchronize(self.stream)
+
+    def download(self, source: int, nbytes: int) -> NDArray[np.uint8]:
+        data = np.empty(nbytes, np.uint8)
+        ok(driver.cuMemcpyDtoHAsync(data.ctypes.data, source, nbytes, self.stream))
+        self.synchronize(self.stream)
+        return data
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        ok(driver.cuMemcpyDtoDAsync(target, source, nbytes, self.stream))
+
+    def fill(self, target: int, byte: int, nbytes: int) -> None:
+        ok(driver.cuMemsetD8Async(target, byte, nbytes, self.stream))
+
+    def synchronize(self, stream: int) -> None:
+        ok(driver.cuStreamSynchronize(stream))
+
+    def synchronize_all(self) -> None:
+        ok(driver.cuCtxSynchronize())
+
+    def timer(self, enqueue: Callable[[int], None]) -> Callable[[], float]:
+        stream = self.stream
+        ok(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            enqueue(stream)
+        finally:
+            captured = driver.cuStreamEndCapture(stream)
+        graph = ok(driver.cuGraphInstantiate(ok(captured), 0))
+        ok(driver.cuGraphDestroy(ok(captured)))
+        start, end = (ok(driver.cuEventCreate(0)) for _ in range(2))
+
+        def seconds() -> float:
+            # The first replay keeps the device busy while the host submits the timed one.
+            ok(driver.cuGraphLaunch(graph, stream))
+            ok(driver.cuEventRecord(start, stream))
+            ok(driver.cuGraphLaunch(graph, stream))
+            ok(driver.cuEventRecord(end, stream))
+            self.synchronize(stream)
+            return ok(driver.cuEventElapsedTime(start, end)) / 1e3
+
+        self._free_with(seconds, driver.cuGraphExecDestroy, graph)
+        for event in (start, end):
+            self._free_with(seconds, driver.cuEventDestroy, event)
+        return seconds

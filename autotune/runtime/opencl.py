@@ -1,0 +1,178 @@
+"""An OpenCL device."""
+
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from autotune.runtime.base import Buffers
+from autotune.runtime.cache import cached
+from autotune.spec.device import DeviceInfo
+from autotune.spec.errors import CompileError, DeviceError, DeviceMemoryError
+from autotune.spec.program import Launch
+
+_OPTIONS = ["-w"]
+# OpenCL tells neither a device's bandwidth nor, on NVIDIA, its last-level cache. These only steer estimates,
+# and how many input sets a timing rotates through.
+_BYTES_PER_SECOND_PER_UNIT = {"cpu": 1e10, "gpu": 2e10}
+_GPU_CACHE_BYTES_PER_UNIT = 512 << 10
+
+
+def all_devices() -> list[Any]:
+    """Real devices first, so that a simulator does not shift their numbers."""
+    devices = []
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return []
+    for platform in platforms:
+        try:
+            devices += platform.get_devices()
+        except cl.Error:
+            continue
+    return sorted(devices, key=is_simulator)
+
+
+def is_simulator(device: Any) -> bool:
+    return "Oclgrind" in device.platform.name
+
+
+def is_cpu(device: Any) -> bool:
+    return not device.type & cl.device_type.GPU and bool(device.type & cl.device_type.CPU)
+
+
+def describe(device: Any) -> DeviceInfo:
+    cpu, units = is_cpu(device), device.max_compute_units
+    if (
+        cpu
+        and "Portable Computing Language" in device.platform.name
+        and not (shutil.which("ld") and shutil.which("gcc"))
+    ):
+        # Without them PoCL aborts the process at its first launch.
+        raise DeviceError("PoCL links its kernels with ld and gcc's libraries: install gcc and binutils")
+    return DeviceInfo(
+        kind="opencl",
+        name=device.name.strip(),
+        compute_units=units,
+        max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        shared_bytes=device.local_mem_size - 64,  # some drivers keep a few bytes for themselves
+        cache_bytes=max(device.global_mem_cache_size, 0 if cpu else units * _GPU_CACHE_BYTES_PER_UNIT),
+        clock_hz=max(device.max_clock_frequency, 500) * 1e6,
+        bytes_per_second=units * _BYTES_PER_SECOND_PER_UNIT["cpu" if cpu else "gpu"],
+        is_cpu=cpu,
+        vector_lanes=min(16, max(4, device.native_vector_width_float)) if cpu else 1,
+        driver=f"{device.platform.name} {device.driver_version}",
+    )
+
+
+def _translated(error: Exception) -> DeviceError:
+    is_memory = getattr(error, "code", None) in (
+        cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+        cl.status_code.OUT_OF_HOST_MEMORY,
+        cl.status_code.INVALID_BUFFER_SIZE,
+    )
+    return (DeviceMemoryError if is_memory else DeviceError)(f"OpenCL reports {error}")
+
+
+class _Allocation:
+    def __init__(self, buffer: Any) -> None:
+        self.handle = buffer
+
+    def part(self, offset: int, nbytes: int) -> Any:
+        return self.handle.get_sub_region(offset, nbytes)
+
+
+class _Kernel:
+    def __init__(self, launch: Launch, kernel: Any) -> None:
+        self._kernel, self._launch = kernel, launch
+        self._size = tuple(blocks * threads for blocks, threads in zip(launch.grid, launch.block, strict=True))
+        self._lock = threading.Lock()  # arguments are state of the kernel object
+
+    def launch(self, buffers: Buffers, stream: Any) -> None:
+        with self._lock:
+            for position, name in enumerate(self._launch.arguments):
+                self._kernel.set_arg(position, buffers[str(name)])
+            cl.enqueue_nd_range_kernel(stream, self._kernel, self._size, self._launch.block)
+
+
+class OpenCLDevice:
+    def __init__(self, device: Any, context: Any = None) -> None:
+        self.info = describe(device)
+        self._device = device
+        self.context = context or cl.Context([device])
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        try:
+            yield
+        except cl.Error as error:
+            raise _translated(error) from error
+
+    @cached_property
+    def stream(self) -> Any:
+        return cl.CommandQueue(self.context, self._device)
+
+    def compile(self, source: str) -> bytes:
+        def build() -> bytes:
+            try:
+                program = cl.Program(self.context, source).build(_OPTIONS, [self._device], cache_dir=False)
+            except cl.Error as error:
+                raise CompileError(str(error)) from None
+            return bytes(program.binaries[program.devices.index(self._device)])
+
+        return cached(
+            f"{self.info.name} {self._device.version} {self._device.platform.version} {self.info.driver}", source, build
+        )
+
+    def load(self, launch: Launch, binary: bytes) -> _Kernel:
+        program = cl.Program(self.context, [self._device], [binary]).build(_OPTIONS, [self._device])
+        return _Kernel(launch, cl.Kernel(program, launch.name))
+
+    def collect_garbage(self) -> None:
+        """PyOpenCL frees at once."""
+
+    def allocate(self, nbytes: int) -> _Allocation:
+        return _Allocation(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(1, nbytes)))
+
+    def upload(self, target: Any, data: NDArray[np.uint8]) -> None:
+        cl.enqueue_copy(self.stream, target, data)
+
+    def download(self, source: Any, nbytes: int) -> NDArray[np.uint8]:
+        data = np.empty(nbytes, np.uint8)
+        cl.enqueue_copy(self.stream, data, source)
+        return data
+
+    def copy(self, target: Any, source: Any, nbytes: int) -> None:
+        cl.enqueue_copy(self.stream, target, source, byte_count=nbytes)
+
+    def fill(self, target: Any, byte: int, nbytes: int) -> None:
+        cl.enqueue_fill_buffer(self.stream, target, np.full(64 if nbytes % 64 == 0 else 1, byte, np.uint8), 0, nbytes)
+
+    def synchronize(self, stream: Any) -> None:
+        stream.finish()
+
+    def timer(self, enqueue: Callable[[Any], None]) -> Callable[[], float]:
+        def seconds() -> float:
+            self.stream.finish()
+            if self.info.is_cpu:  # the host shares the cores, so it holds the queue back until all is in it
+                gate = cl.UserEvent(self.context)
+                cl.enqueue_barrier(self.stream, [gate])
+                try:
+                    enqueue(self.stream)
+                finally:
+                    start = time.perf_counter()
+                    gate.set_status(cl.command_execution_status.COMPLETE)
+            else:
+                start = time.perf_counter()
+                enqueue(self.stream)
+            self.stream.finish()
+            return time.perf_counter() - start
+
+        return seconds

@@ -1,0 +1,1 @@
+"""Schedules: knobs, the spaces they span, and the registry of templates."""

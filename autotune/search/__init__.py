@@ -1,0 +1,1 @@
+"""The search: tuners that propose configs, the cost model, and the loop that measures them."""

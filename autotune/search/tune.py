@@ -1,0 +1,97 @@
+"""`autotune.tune`."""
+
+import numbers
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from typing import Any
+
+from autotune.language.task import Task
+from autotune.logs.files import LogWriter, PathLike
+from autotune.measure.local import LocalMeasurer
+from autotune.runtime.targets import resolve
+from autotune.schedule.knobs import Config
+from autotune.schedule.registry import Schedule, all_schedules
+from autotune.search.progress import Progress
+from autotune.search.session import Options, Session
+from autotune.search.task_search import TuneResult
+from autotune.search.tuners import TUNERS
+from autotune.spec.durations import parse_seconds
+from autotune.spec.errors import AutotuneError, NoKernelError, suggestion
+
+DEFAULT_LOG = "autotune.log"
+DEFAULT_TRIALS = 96
+DEFAULT_TIMEOUT = 10.0
+
+
+class PartlyTunedError(NoKernelError):
+    """Some task got no valid kernel. `results` has every task's outcome."""
+
+    def __init__(self, results: list[TuneResult]) -> None:
+        super().__init__("\n".join(dict.fromkeys(result.error for result in results if result.error)))
+        self.results = results
+
+
+def tune(
+    tasks: Task | str | Iterable[Task | str],
+    target: str | None = None,
+    trials: int = DEFAULT_TRIALS,
+    log: PathLike = DEFAULT_LOG,
+    seed: int = 0,
+    *,
+    time_budget: float | str | None = None,
+    tuner: str = "xgb",
+    schedule: str | Sequence[str] | None = None,
+    knobs: Config | None = None,
+    early_stopping: int | None = None,
+    timeout: float | str = DEFAULT_TIMEOUT,
+    progress: bool = True,
+) -> list[TuneResult]:
+    """Searches for each task's fastest kernel, and appends every trial to `log`.
+
+    `trials` is per task and counts what the log already holds, so the same call resumes. `time_budget` is
+    for the whole call and `timeout` for one trial, in seconds or as "90s", "10m" or "1h30m". `schedule` limits
+    the search to some schedules, and `knobs` holds some knobs fixed. `early_stopping` ends a task after that
+    many trials with no gain.
+
+    Returns one result for each task. If any got no valid kernel, the others are still tuned, and then
+    `NoKernelError` is raised.
+    """
+    given: Iterable[Any] = [tasks] if isinstance(tasks, str) or not isinstance(tasks, Iterable) else tasks
+    wanted = [Task.parse(task) for task in given]
+    if tuner not in TUNERS:
+        raise AutotuneError(f"unknown tuner {tuner!r}: {suggestion(str(tuner), TUNERS)}")
+    options = Options(
+        trials=_count("trials", trials),
+        seed=int(seed),
+        tuner=tuner,
+        time_budget=None if time_budget is None else parse_seconds("time budget", time_budget),
+        early_stopping=None if early_stopping is None else _count("early stopping", early_stopping),
+        schedules=_schedules([schedule] if isinstance(schedule, str) else schedule) if schedule else None,
+        knobs=knobs,
+    )
+    chosen, trial_seconds, distinct = resolve(target), parse_seconds("timeout", timeout), list(dict.fromkeys(wanted))
+    writer = LogWriter(log)
+    with closing(LocalMeasurer(chosen, trial_seconds)) as measurer:
+        if progress:
+            print(f"Tuning on {chosen} ({measurer.device.name}), logging to {writer.path}", file=sys.stderr)
+        with closing(Progress(len(distinct), trials, progress)) as bar:
+            by_task = {result.task: result for result in Session(measurer, writer, options, bar).run(distinct)}
+    results = [by_task[task] for task in wanted]
+    if any(result.error for result in results):
+        raise PartlyTunedError(results)
+    return results
+
+
+def _count(name: str, value: int) -> int:
+    if not isinstance(value, numbers.Integral) or value < 1:
+        raise AutotuneError(f"{name} must be a whole number of at least 1, not {value!r}")
+    return int(value)
+
+
+def _schedules(patterns: Sequence[str]) -> list[Schedule]:
+    known = all_schedules()
+    for pattern in patterns:
+        if not any(schedule.matches(pattern) for schedule in known):
+            raise AutotuneError(f"unknown schedule {pattern!r}: {suggestion(pattern, (each.name for each in known))}")
+    return [schedule for schedule in known if any(map(schedule.matches, patterns))]

@@ -1,0 +1,124 @@
+"""Tuners propose the configs to measure next."""
+
+import itertools
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from autotune.schedule.space import Candidate, Space
+from autotune.search.cost_model import CostModel
+
+_RANDOM_SHARE = 0.05
+_NEIGHBOUR_SHARE = 0.45
+_GENERATIONS = 3
+_CHILDREN = 64
+_PARENTS = 16
+_PLAUSIBLE = 2.5  # a schedule gets first trials if its estimate is within this factor of the best
+_FIRST_TRIALS = 3
+
+
+class GridTuner:
+    """Walks the space in order. Other tuners end this way too, which is how a small space runs out."""
+
+    uses_model = False
+
+    def __init__(self, space: Space, rng: random.Random, model: CostModel, hints: Sequence[Candidate]) -> None:
+        """`hints` are the winners of other tasks."""
+        self._space, self._rng, self._model, self._hints = space, rng, model, hints
+        self._grid = space.grid()
+        self.seen: set[object] = set()
+
+    def propose(self, count: int, fastest: Sequence[Candidate]) -> list[Candidate]:
+        """Configs never proposed before, the default first. Fewer than `count` means that none is left."""
+        batch = self._take([self._space.default], count)
+        batch += self._choose(count - len(batch), fastest) if len(batch) < count else []
+        return batch + self._take(self._grid, count - len(batch))
+
+    def _choose(self, count: int, fastest: Sequence[Candidate]) -> list[Candidate]:
+        return []
+
+    def _take(self, candidates: Iterable[Candidate], count: int) -> list[Candidate]:
+        def unseen() -> Iterator[Candidate]:
+            for candidate in candidates:
+                if candidate.key not in self.seen:
+                    self.seen.add(candidate.key)
+                    yield candidate
+
+        return list(itertools.islice(unseen(), count))
+
+
+class RandomTuner(GridTuner):
+    def _choose(self, count: int, fastest: Sequence[Candidate]) -> list[Candidate]:
+        return self._take(self._space.sample(self._rng, 4 * count), count)
+
+
+class ModelTuner(RandomTuner):
+    """Evolves configs under the cost model. Part of each batch is one step from the fastest so far."""
+
+    uses_model = True
+
+    def _choose(self, count: int, fastest: Sequence[Candidate]) -> list[Candidate]:
+        rng, space = self._rng, self._space
+        adapted = (space.adapt(hint.schedule, hint.knobs) for hint in self._hints[-24:])
+        seeds = self._ranked([*space.suggestions, *filter(None, adapted)])
+        batch = self._take(self._openings(seeds), count)
+        slots = [rng.random() for _ in range(count - len(batch))]
+        batch += super()._choose(sum(slot < _RANDOM_SHARE for slot in slots), fastest)
+        if fastest and slots:
+            leaders = [fastest[0], *fastest[:3]]
+            neighbours = self._ranked(self._children(leaders, _CHILDREN, (1, 1, 2)))
+            # Not simply the top ones: the model cannot yet know a knob that no trial has moved.
+            lottery = sorted(enumerate(neighbours), key=lambda ranked: (ranked[0] + 3) * rng.random())
+            batch += self._take((each for _, each in lottery), sum(slot > 1 - _NEIGHBOUR_SHARE for slot in slots))
+        if len(batch) < count:
+            batch += self._take(self._varied(self._evolve(seeds, fastest)), count - len(batch))
+        return batch
+
+    def _openings(self, seeds: list[Candidate]) -> Iterator[Candidate]:
+        """A few sound configs of each schedule that could win, before any is written off."""
+        bar = _PLAUSIBLE * self._space.default.plan.estimated_seconds
+        tried = Counter(key[0] for key in self.seen if isinstance(key, tuple))
+        for candidate in self._varied(seeds):
+            name = candidate.schedule.name
+            if (
+                tried[name] < _FIRST_TRIALS
+                and candidate.plan.estimated_seconds <= bar
+                and candidate.key not in self.seen
+            ):
+                tried[name] += 1
+                yield candidate
+
+    def _evolve(self, seeds: list[Candidate], fastest: Sequence[Candidate]) -> list[Candidate]:
+        population = self._ranked([*seeds[:_PARENTS], *self._space.sample(self._rng, _CHILDREN // 2)])
+        for _ in range(_GENERATIONS):
+            parents = [*itertools.islice(self._varied(population), _PARENTS), *fastest[: _PARENTS // 2]]
+            population = self._ranked([*population[: 3 * _PARENTS], *self._children(parents, _CHILDREN, (1, 2, 3))])
+        return population
+
+    def _children(self, parents: Sequence[Candidate], count: int, changes: tuple[int, ...]) -> list[Candidate]:
+        rng = self._rng
+        children = (self._space.mutate(rng.choice(parents), rng, rng.choice(changes)) for _ in range(count) if parents)
+        return [child for child in children if child]
+
+    def _ranked(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        fresh = list({candidate.key: candidate for candidate in candidates if candidate.key not in self.seen}.values())
+        predicted = self._model.predict([candidate.plan for candidate in fresh])
+        return [fresh[position] for position in sorted(range(len(fresh)), key=predicted.__getitem__)]
+
+    @staticmethod
+    def _varied(ranked: list[Candidate]) -> Iterator[Candidate]:
+        """In order, but with those that launch the same shape as a better one put last."""
+        shapes: set[object] = set()
+        repeats = []
+        for candidate in ranked:
+            features = candidate.plan.features
+            shape = (candidate.schedule, features["blocks"], features["threads"], features["registers"])
+            if shape in shapes:
+                repeats.append(candidate)
+            else:
+                shapes.add(shape)
+                yield candidate
+        yield from repeats
+
+
+TUNERS = {"xgb": ModelTuner, "random": RandomTuner, "grid": GridTuner}

@@ -1,0 +1,36 @@
+"""What the generator and the search may know about a device."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    kind: str  # "cuda" or "opencl"
+    name: str
+    compute_units: int
+    max_threads: int  # in a block
+    shared_bytes: int  # for a block
+    cache_bytes: int  # last level
+    clock_hz: float
+    bytes_per_second: float
+    is_cpu: bool = False
+    vector_lanes: int = 1  # float32 lanes of a CPU register
+    capability: int = 0  # CUDA's compute capability: 90 for 9.0
+    driver: str = ""
+
+    @property
+    def has_mma(self) -> bool:
+        """`mma.sync` for every element type, `ldmatrix` and `cp.async`."""
+        return self.capability >= 80
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == 90
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.capability >= 90
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.capability}{'a' if self.has_wgmma else ''}"

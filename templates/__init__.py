@@ -1,0 +1,1 @@
+"""The built-in templates. Each module lists its schedules as `SCHEDULES`."""

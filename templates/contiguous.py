@@ -1,0 +1,59 @@
+"""contiguous: vector copies and, where the view's fastest axis is not its last, transposes in register tiles."""
+
+import itertools
+from collections.abc import Iterator
+
+from autotune.codegen.map import Map
+from autotune.codegen.plan import Stage
+from autotune.language.expr import Access, Tensor
+from autotune.language.linear import linear
+from autotune.language.task import Task
+from autotune.schedule.knobs import Config, Knobs, covering
+from autotune.schedule.registry import Schedule
+from autotune.spec.device import DeviceInfo
+from autotune.spec.dtypes import SIZES
+from autotune.spec.integers import ceil_div
+
+_POWERS = (1, 2, 4, 8, 16, 32, 64)
+
+
+def _source_axis(output: Tensor) -> tuple[int, bool]:
+    """The outer axis whose neighbours lie closest in the source, and whether they lie closer than the last's."""
+    assert isinstance(output.body, Access)
+    form = linear(output.body.indices[0])
+    assert form is not None
+    *outer, last = (abs(form.steps[axis]) for axis in output.axes)
+    axis = min(range(len(outer)), key=lambda axis: outer[axis] or float("inf"))
+    return axis, 0 < outer[axis] < last
+
+
+def _stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:
+    output = task.definition.output
+    shape, widest = output.shape, 16 // SIZES[output.dtype]
+    tile, patch = [1] * len(shape), [1] * len(shape)
+    tile[-1] = knobs.choice(
+        "vector", covering([n for n in _POWERS if n <= (16 if device.is_cpu else widest)], shape[-1])
+    )
+    widen = tile[-1]
+    if len(shape) > 1:
+        axis, is_transpose = _source_axis(output)
+        tile[axis] = knobs.choice("lines", covering([n for n in _POWERS[:5] if n * tile[-1] <= 128], shape[axis]))
+        if is_transpose:
+            widen = tile[axis]
+            patch[-1] = knobs.choice("patch_across", covering(_POWERS, ceil_div(shape[-1], tile[-1])))
+            patch[axis] = knobs.choice("patch_down", covering(_POWERS, ceil_div(shape[axis], tile[axis])))
+    threads = knobs.choice("threads", (1,) if device.is_cpu else (32, 64, 128, 256, 512))
+    return [Map(output, tuple(tile), threads, tuple(patch), min(widen, widest))]
+
+
+def _suggest(task: Task, device: DeviceInfo) -> Iterator[Config]:
+    output = task.definition.output
+    widest = 16 // SIZES[output.dtype]
+    is_transpose = len(output.shape) > 1 and _source_axis(output)[1]
+    vector = min(8, widest) if is_transpose else widest
+    for across, threads in itertools.product((8, 16), (256, 128, 64)):
+        lines = vector if is_transpose else 1
+        yield {"vector": vector, "lines": lines, "patch_across": across, "patch_down": 16, "threads": threads}
+
+
+SCHEDULES = [Schedule("contiguous.tiled", "contiguous", lambda task, device: True, _stages, _suggest)]

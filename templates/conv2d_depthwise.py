@@ -1,0 +1,67 @@
+"""Depthwise convolution, and groups too narrow for a matrix product: an unrolled window over channel vectors."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+from autotune.codegen.contraction.problem import Contraction
+from autotune.codegen.map import Map, plain_map
+from autotune.codegen.plan import Stage
+from autotune.language.expr import Tensor, compute, substitute, total
+from autotune.language.task import Task
+from autotune.schedule.cores.common import VECTORS, Setting
+from autotune.schedule.knobs import Config, Knobs, covering
+from autotune.schedule.registry import Schedule
+from autotune.spec.device import DeviceInfo
+from autotune.spec.dtypes import SIZES
+from autotune.spec.integers import power_of_two_in
+
+
+@lru_cache(maxsize=64)
+def _with_channels_last(output: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+    """The weights with output channels innermost, and the output that reads them so."""
+    problem = Contraction.of(output)
+    w, window, channels = problem.b.tensor, problem.sum.axes, output.axes[-2:]
+    turned = compute("w_turned", w.shape[2:] + w.shape[:2], dtype, lambda *axes: w[axes[3:] + axes[:3]])
+    assert output.body is not None
+    product = total(problem.a.access * turned[window + channels], *window)
+    return turned, replace(output, body=substitute(output.body, {problem.sum: product}))
+
+
+def _stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:
+    turned, output = _with_channels_last(task.definition.output, "float32" if device.is_cpu else task.dtype)
+    _, height, width, groups, per_group = output.shape
+    vector = knobs.choice("vector", covering(VECTORS, per_group if per_group > 1 else groups))
+    channels = (knobs.choice("tile_groups", covering((1, 2, 4), groups)), vector) if per_group > 1 else (vector, 1)
+    tile_h = knobs.choice("tile_h", covering((1, 2, 4), height))
+    tile_w = knobs.choice("tile_w", covering((1, 2, 3, 4, 7, 8), width))
+    knobs.require(
+        tile_h * tile_w * channels[0] * channels[1] <= (256 if device.is_cpu else 96), "too many sums a thread"
+    )
+    may_halve = vector > 1 and Setting(Contraction.of(output), device, task.precision).half_sums
+    window = Map(
+        output,
+        tile=(1, tile_h, tile_w, *channels),
+        threads=knobs.choice("threads", (1,) if device.is_cpu else (32, 64, 128, 256)),
+        widen=1 if device.is_cpu else power_of_two_in(channels[0] * task.ci // groups, 16 // SIZES[task.dtype]),
+        rolled_axes=knobs.choice("rolled_axes", (0, 1, 2, 3)),
+        half_sums=knobs.choice("half_sums", (False, True) if may_halve else (False,)),
+    )
+    return [plain_map(turned, device), window]
+
+
+def _suggest(task: Task, device: DeviceInfo) -> Iterator[Config]:
+    vectors = (device.vector_lanes,) if device.is_cpu else (4, 16 // SIZES[task.dtype])
+    for vector, (tile_h, tile_w), rolled in itertools.product(
+        vectors, ((1, 1), (1, 2), (1, 4), (2, 2), (2, 4)), (0, 1, 3)
+    ):
+        shape = {"vector": vector, "tile_h": tile_h, "tile_w": tile_w, "tile_groups": 2, "rolled_axes": rolled}
+        yield {**shape, "threads": 128, "half_sums": True, "overlap": "start"}
+
+
+def _applies(task: Task, device: DeviceInfo) -> bool:
+    return task.groups > 1 and task.ci // task.groups <= 16
+
+
+SCHEDULES = [Schedule("conv2d_depthwise.window", "conv2d", _applies, _stages, _suggest)]

@@ -1,0 +1,114 @@
+"""Every kind of CUDA kernel compiles anywhere; on a GPU, seeded random configs are checked too."""
+
+import itertools
+import re
+from dataclasses import replace
+
+import pytest
+from helpers import COPIES, DEPTHWISE, H100, PRODUCTS, WINOGRAD, failures, random_configs, space_of
+
+from autotune.runtime.targets import describe, resolve
+from autotune.spec.errors import DeviceError
+
+nvrtc = pytest.importorskip("autotune.runtime.nvrtc")
+
+TENSOR_CORE_TYPES = ("dtype=float16", "dtype=bfloat16", "precision=tf32")
+ALL_TYPES = ("dtype=float32", "dtype=float16", "dtype=bfloat16")
+HALF = "dtype=float16,precision=half"
+CONV = "conv2d:n=8,h=30,w=27,ci=96,co=320,kernel=3,pad=1,bias=true,residual=add,post=relu"
+DENSE = "dense:m=1500,n=2056,k=520,bias=true,act=silu"
+
+# Each is (workload, schedule, fixed knobs, an instruction or a call that shows the part is there).
+KINDS = [
+    (f"{DENSE},dtype=float16", "wgmma", {"persistent": True, "store": "tma"}, "bulk_group"),
+    (f"{DENSE},dtype=bfloat16", "wgmma", {"multicast": "b"}, "multicast::cluster"),
+    (f"{DENSE},precision=tf32", "wgmma", {"store": "direct"}, "f32.tf32.tf32"),
+    (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"multicast": "a", "persistent": True}, "im2col"),
+    (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"split_k": 2}, "ld.shared::cluster"),
+    (f"{PRODUCTS[11]},dtype=float16", "conv2d_nhwc.wgmma", {"depth_layout": "folded"}, "map_x_aligned"),
+    (f"{DENSE},dtype=float16", "mma", {}, "m16n8k16"),
+    (f"{CONV},dtype=bfloat16", "conv2d_nhwc.mma", {}, "cp.async.cg"),
+    (f"{PRODUCTS[0]},precision=tf32", "mma", {"split_k": 2}, "m16n8k8"),
+    (DENSE, "simt", {"loader": "async"}, "cp.async"),
+    (f"{CONV},dtype=bfloat16", "conv2d_nhwc.simt", {"loader": "registers"}, "contraction_simt"),
+    (f"{DENSE},{HALF}", "simt", {"half_sums": True}, "fma.rn.f16x2"),
+    (f"{PRODUCTS[2]},dtype=float16", "small_batch", {}, "__shfl_xor_sync"),
+    (CONV, "conv2d_winograd.simt", {"tile": 4}, "map_x_transformed"),
+    (f"{CONV},dtype=float16", "conv2d_winograd.wgmma", {}, "wgmma.mma_async"),
+    (f"{DEPTHWISE[0]},{HALF}", "conv2d_depthwise", {"half_sums": True}, "fma.rn.f16x2"),
+    (f"{DEPTHWISE[3]},dtype=float16", "conv2d_depthwise", {}, "map_w_turned"),
+    *((workload, "contiguous", {}, "map_out") for workload in COPIES),
+]
+OLDER = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10}
+
+
+def compile_logs(candidate):
+    try:
+        nvrtc.version()
+    except DeviceError as error:
+        pytest.skip(str(error))
+    architecture = candidate.plan.device.architecture
+    launches = candidate.plan.program().launches
+    return "".join(nvrtc.compile_with_log(each.source, architecture, "--ptxas-options=-v")[1] for each in launches)
+
+
+@pytest.mark.parametrize(("workload", "pattern", "fixed", "mark"), KINDS)
+def test_each_kind_compiles_for_hopper(workload, pattern, fixed, mark):
+    [candidate] = random_configs(workload, H100, pattern, 1, **fixed)
+    assert mark in "".join(launch.source for launch in candidate.plan.program().launches)
+    assert "serialized" not in compile_logs(candidate)  # ptxas's word for wgmma that it could not pipeline
+
+
+@pytest.mark.parametrize("capability", OLDER)
+@pytest.mark.parametrize("workload", [f"{DENSE},dtype=float16", f"{CONV},dtype=bfloat16", f"{CONV},precision=tf32"])
+def test_older_cards_get_a_default_that_compiles(capability, workload):
+    default = space_of(workload, replace(H100, capability=capability, shared_bytes=OLDER[capability])).default
+    assert default.schedule.name.endswith("mma" if capability >= 80 else "simt")
+    assert not any(launch.dependent for launch in default.plan.program().launches)
+    assert "Used" in compile_logs(default)
+
+
+@pytest.mark.parametrize("workload", ["dense:m=4096,n=4096,k=4096,dtype=float16", "dense:m=2048,n=2048,k=2048"])
+def test_large_defaults_do_not_spill(workload):
+    assert re.findall(r"(\d+) bytes spill stores", compile_logs(space_of(workload, H100).default)) == ["0"]
+
+
+def test_offsets_past_two_billion_are_64_bit():
+    for workload in ("dense:m=70000,n=8,k=40000", "contiguous:shape=50000x50000,perm=1x0,dtype=uint8"):
+        default = space_of(workload, H100).default
+        assert "(long long)" in default.plan.program().run[-1].source
+        assert "Used" in compile_logs(default)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("target", "pattern", "workloads", "types", "count"),
+    [
+        ("cuda", "wgmma", PRODUCTS, TENSOR_CORE_TYPES, 3),
+        ("cuda", "mma", PRODUCTS, TENSOR_CORE_TYPES, 1),
+        ("cuda", "simt", PRODUCTS, (*ALL_TYPES, HALF), 1),
+        ("cuda", "small_batch", PRODUCTS, ALL_TYPES, 1),
+        ("cuda", "conv2d_winograd", WINOGRAD, (*ALL_TYPES, "precision=tf32"), 1),
+        ("cuda", "conv2d_depthwise", DEPTHWISE, (*ALL_TYPES, HALF), 2),
+        ("cuda", "contiguous", COPIES, ("",), 4),
+        ("opencl:gpu", None, PRODUCTS + WINOGRAD[:2] + DEPTHWISE, ALL_TYPES, 1),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_random_configs_are_right(target, pattern, workloads, types, count):
+    try:
+        device = describe(resolve(target))
+    except DeviceError as error:
+        pytest.skip(str(error))
+    combinations = itertools.product(workloads, types)
+    candidates = [each for w, kind in combinations for each in random_configs(f"{w},{kind}", device, pattern, count)]
+    if not candidates:
+        pytest.skip(f"{device.name} has no {pattern} core")
+    assert failures(candidates, target) == []
+
+
+@pytest.mark.gpu
+def test_each_kind_is_right():
+    device = describe(resolve("cuda"))
+    candidates = [c for workload, name, fixed, _ in KINDS for c in random_configs(workload, device, name, 4, **fixed)]
+    assert failures(candidates, "cuda") == []

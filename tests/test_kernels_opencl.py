@@ -1,0 +1,77 @@
+"""Seeded random configs of every schedule that runs on OpenCL, on awkward shapes, on the CPU device."""
+
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import COPIES, CPU, DEPTHWISE, PRODUCTS, WINOGRAD, as_gpu, cpu_info, failures, random_configs
+
+from autotune.runtime import opencl
+
+DTYPES = ("float32", "float16", "float32", "bfloat16")
+
+
+def with_dtypes(workloads):
+    return [f"{workload},dtype={dtype}" for workload, dtype in zip(workloads, itertools.cycle(DTYPES))]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "workloads", "gpu_style", "count"),
+    [
+        ("cpu", with_dtypes(PRODUCTS), False, 2),
+        ("simt", with_dtypes(PRODUCTS), True, 1),
+        ("small_batch", with_dtypes(PRODUCTS), False, 1),
+        ("small_batch", with_dtypes(PRODUCTS), True, 1),
+        ("conv2d_winograd", with_dtypes(WINOGRAD), False, 1),
+        ("conv2d_winograd", with_dtypes(WINOGRAD[::2]), True, 1),
+        ("conv2d_depthwise", with_dtypes(DEPTHWISE), False, 2),
+        ("conv2d_depthwise", with_dtypes(DEPTHWISE), True, 1),
+        ("contiguous", COPIES, False, 2),
+        ("contiguous", COPIES, True, 2),
+    ],
+    ids=lambda value: value if isinstance(value, str) else {True: "gpu", False: "cpu"}.get(value is True, ""),
+)
+def test_random_configs_are_right(pattern, workloads, gpu_style, count):
+    device = as_gpu(cpu_info()) if gpu_style else cpu_info()
+    candidates = [each for workload in workloads for each in random_configs(workload, device, pattern, count)]
+    assert failures(candidates, CPU) == []
+
+
+@pytest.mark.parametrize("gpu_style", [False, True])
+def test_every_vectorization_factor_is_right_and_shapes_the_code(gpu_style):
+    device, pattern = (as_gpu(cpu_info()), "conv2d_nhwc.simt") if gpu_style else (cpu_info(), "conv2d_nhwc.cpu")
+    workload = "conv2d:n=1,h=6,w=7,ci=16,co=32,kernel=3,pad=1,bias=true,act=relu"
+    fixed = {"split_k": 1} if gpu_style else {}
+    candidates = [random_configs(workload, device, pattern, 1, vector=n, **fixed)[0] for n in (1, 2, 4, 8, 16)]
+    assert failures(candidates, CPU) == []
+    scalar, *vectors = (candidate.plan.program().run[-1].source for candidate in candidates)
+    assert not any(f"float{n}" in scalar for n in (2, 4, 8, 16))
+    assert all(f"float{n} sums[" in source for n, source in zip((2, 4, 8, 16), vectors, strict=True))
+
+
+def test_split_sums_are_right_with_a_tail():
+    workload = "dense:m=9,n=24,k=1000,bias=true,act=sigmoid,residual=add"
+    candidates = [
+        random_configs(workload, as_gpu(cpu_info()), core, 1, split_k=3)[0] for core in ("simt", "small_batch")
+    ]
+    assert failures(candidates, CPU) == []
+
+
+def under_oclgrind(*arguments):
+    if not any(map(opencl.is_simulator, opencl.all_devices())):
+        pytest.skip("Oclgrind is not installed")
+    script = Path(__file__).with_name("run_under_oclgrind.py")
+    environment = os.environ | {"OCLGRIND_DATA_RACES": "1"}
+    done = subprocess.run([sys.executable, script, *arguments], env=environment, capture_output=True, text=True)
+    return done.stdout, done.stderr
+
+
+def test_oclgrind_finds_no_overrun_or_race():
+    assert under_oclgrind() == ("16 right\n", "")
+
+
+def test_oclgrind_would_find_a_missing_barrier():
+    assert "data race" in under_oclgrind("--drop-barriers")[1]

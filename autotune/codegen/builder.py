@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from autotune.codegen import ir, ptx
 from autotune.codegen.cuda_printer import CudaPrinter
@@ -46,8 +47,11 @@ class Builder:
         self.emit(ir.Assign(target, ir.splat(value, target.type.lanes)))
 
     def _fresh(self, name: str) -> str:
-        self._names[name] += 1
-        return name if self._names[name] == 1 else f"{name}_{self._names[name]}"
+        while self._names[name]:
+            self._names[name] += 1
+            name = f"{name}_{self._names[name]}"
+        self._names[name] = 1
+        return name
 
     def variable(self, name: str, value: Value) -> ir.Name:
         result = ir.Name(self._fresh(name), value.type)
@@ -119,7 +123,7 @@ class Builder:
 
     def _parameter(self, tensor: Tensor, argument: str | TensorMap, memory: Memory) -> Memory:
         if argument not in self._arguments:
-            self._names[memory.name] += 1
+            memory = replace(memory, name=self._fresh(memory.name))
             self.tensors[tensor.name] = tensor
             self._arguments[argument] = memory
             self.function.parameters.append(memory)

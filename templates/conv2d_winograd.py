@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 from autotune.codegen.contraction.problem import Contraction
 from autotune.codegen.map import Map
@@ -22,6 +23,7 @@ def _operand_dtype(task: Task, core: Core) -> str:
     return task.dtype if core in (WGMMA, MMA) else "float32"
 
 
+@lru_cache(maxsize=256)
 def _accurate_tiles(task: Task, core: Core) -> list[int]:
     """Those whose expected error is at most half the bound."""
     dtype = "tf32" if core in (WGMMA, MMA) and task.precision == "tf32" else _operand_dtype(task, core)

@@ -24,6 +24,7 @@ KINDS = [
     (f"{DENSE},dtype=bfloat16", "wgmma", {"multicast": "b"}, "multicast::cluster"),
     (f"{DENSE},precision=tf32", "wgmma", {"store": "direct"}, "f32.tf32.tf32"),
     (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"multicast": "a", "persistent": True}, "im2col"),
+    (f"{PRODUCTS[6]},precision=tf32", "conv2d_nhwc.wgmma", {"multicast": "a", "tile_m": 64}, "im2col"),
     (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"split_k": 2}, "ld.shared::cluster"),
     (f"{PRODUCTS[11]},dtype=float16", "conv2d_nhwc.wgmma", {"depth_layout": "folded"}, "map_x_aligned"),
     (f"{DENSE},dtype=float16", "mma", {}, "m16n8k16"),

@@ -39,8 +39,14 @@ class _Banded:
         self._device.fill(self._memory.handle, _POISON, self._total)
 
     def replicate(self) -> None:
-        for handle in self.handles[1:]:
-            self._device.copy(handle, self.handles[0], self.nbytes)
+        """Fills the other copies from the first, doubling their number each time."""
+        done, memory = 1, self._memory
+        while done < len(self.handles):
+            nbytes = min(done, len(self.handles) - done) * self._pitch
+            self._device.copy(
+                memory.part(_BAND_BYTES + done * self._pitch, nbytes), memory.part(_BAND_BYTES, nbytes), nbytes
+            )
+            done *= 2
 
     def bands_are_intact(self) -> bool:
         """Those of the first copy."""

@@ -3,6 +3,7 @@
 import itertools
 import os
 import queue
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -20,8 +21,9 @@ from autotune.runtime.targets import Target, describe
 from autotune.spec.program import Program
 
 _TRIAL_ROUNDS = 3
-_FINAL_ROUNDS = 15
+_FINAL_ROUNDS = 9
 _MOST_COMPILERS = 32
+_SWITCH_SECONDS = 1e-4
 _LEAST_COMPILE_SECONDS = 30
 
 Binary = bytes | Measurement  # or why there is none
@@ -61,6 +63,9 @@ class LocalMeasurer:
         self._quiet = threading.Condition()
         self._problems: dict[Problem, int] = {}
         self._numbers = itertools.count()
+        # Our threads wait for the interpreter after each read and write, and the search hardly ever lets go of it.
+        self._switch_interval = sys.getswitchinterval()
+        sys.setswitchinterval(min(self._switch_interval, _SWITCH_SECONDS))
         self._trial_threads.submit(self._start_runner)
 
     def _start_runner(self) -> None:
@@ -151,6 +156,7 @@ class LocalMeasurer:
         self._problems.pop(problem, None)
 
     def close(self) -> None:
+        sys.setswitchinterval(self._switch_interval)
         self._problems.clear()
         for threads in (self._compile_threads, self._trial_threads):
             threads.shutdown(wait=False, cancel_futures=True)

@@ -31,6 +31,8 @@ class _Server:
         if isinstance(request, messages.Compile):
             return Reply(binary=self._compile(request.source))
         if isinstance(request, messages.Open):
+            if not request.measures:
+                os.nice(5)  # the device should never wait for a compiler
             if request.measures or self._target.kind != "cuda":
                 open_device(self._target)
             return Reply()

@@ -17,6 +17,8 @@ from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import DeviceError
 from autotune.spec.program import Launch
 
+_POOL_BYTES = 2 << 30  # above this, unused memory goes back to the device
+
 
 def device_count() -> int:
     try:
@@ -61,7 +63,7 @@ class CudaDevice:
     """Its methods, and its kernels' launches, need its context to be `current`."""
 
     def __init__(self, ordinal: int) -> None:
-        self.info = describe(ordinal)
+        self.info, self._ordinal = describe(ordinal), ordinal
         self._context = ok(driver.cuDevicePrimaryCtxRetain(ok(driver.cuDeviceGet(ordinal))))
         self._context_id = int(self._context)
         # The collector can strike at any time, and freeing would then break a graph capture in progress.
@@ -81,6 +83,20 @@ class CudaDevice:
     @cached_property
     def stream(self) -> int:
         return int(ok(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    @cached_property
+    def _pool(self) -> Any:
+        """Plain allocations would take longer than the rest of a trial. None where the device has no pools."""
+        properties = driver.CUmemPoolProps()
+        properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self._ordinal
+        status, pool = driver.cuMemPoolCreate(properties)
+        if status:
+            return None
+        kept = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        ok(driver.cuMemPoolSetAttribute(pool, kept, driver.cuuint64_t(_POOL_BYTES)))
+        return pool
 
     def _free_with(self, owner: object, free: Callable[[Any], object], handle: Any) -> None:
         weakref.finalize(owner, self._garbage.append, partial(free, handle))
@@ -105,8 +121,13 @@ class CudaDevice:
 
     def allocate(self, nbytes: int) -> _Allocation:
         self.collect_garbage()
-        allocation = _Allocation(int(ok(driver.cuMemAlloc(max(1, nbytes)))))
-        self._free_with(allocation, driver.cuMemFree, allocation.handle)
+        if self._pool is None:
+            address, free = ok(driver.cuMemAlloc(max(1, nbytes))), driver.cuMemFree
+        else:
+            address = ok(driver.cuMemAllocFromPoolAsync(max(1, nbytes), self._pool, self.stream))
+            free = lambda handle: driver.cuMemFreeAsync(handle, self.stream)  # noqa: E731
+        allocation = _Allocation(int(address))
+        self._free_with(allocation, free, allocation.handle)
         return allocation
 
     def upload(self, target: int, data: NDArray[np.uint8]) -> None:

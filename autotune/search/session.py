@@ -154,7 +154,9 @@ class Session:
         search, measurer = active.search, self._measurer
         in_flight = len(active.futures)
         backlog = 0 if measurer.shares_host else max(1, measurer.parallelism // len(self._active))
-        count = min(self._trials_left(search) - in_flight, _BATCH if search.trials or in_flight else 1)
+        count = min(
+            self._trials_left(search) - in_flight, _BATCH if search.trials else 1 - in_flight
+        )  # the default first
         if in_flight > backlog or count <= 0:
             return
         if active.tuner.uses_model and search.trials > 1:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from autotune.codegen import ir, ptx_hopper
 from autotune.codegen.builder import Builder
 from autotune.codegen.contraction.problem import Contraction, Operand
-from autotune.codegen.index import Index, as_index
+from autotune.codegen.index import Index, as_index, minimum
 from autotune.codegen.lowering import lower_index, spread
 from autotune.language.expr import Access, Axis, volume
 from autotune.language.linear import Linear, address, linear_indices, stays_inside
@@ -47,7 +47,8 @@ class View:
     def _window_coordinates(self, at: Sequence[Index]) -> list[Index]:
         _, rows, taps, batch = self.groups
         image, y, x, *_ = self.access.indices
-        pixel = spread(at[1], rows) | dict.fromkeys(taps, as_index(0))
+        # A block with no rows of its own still loads, and a window that starts outside the image is a fault.
+        pixel = spread(minimum(at[1], volume(rows) - 1), rows) | dict.fromkeys(taps, as_index(0))
         tap = dict.fromkeys(rows, as_index(0)) | spread(at[2], taps)
         origin = dict.fromkeys(rows + taps, as_index(0))
         channel = at[3] * (self.shape[0] // volume(batch)) + at[0]

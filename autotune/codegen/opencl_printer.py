@@ -32,7 +32,7 @@ class OpenCLPrinter(Printer):
             f"__kernel {size}\nvoid {function.name}({parameters})",
             "const int block = get_group_id(0), thread = get_local_id(0);",
             *(
-                f"__local {self.type(m.element)} {m.name}[{m.size}] __attribute__((aligned(16)));"
+                f"__local {self.type(m.element)} {m.name}[{m.size}] __attribute__((aligned(64)));"
                 for m in function.shared
             ),
         ]
@@ -72,6 +72,8 @@ class OpenCLPrinter(Printer):
     def arithmetic(self, op: str, type: Type, args: list[str]) -> str:
         if op in OPERATORS:
             return OPERATORS[op].format(*args)
+        if op in ("even", "odd"):  # those lanes of the first vector, then of the second
+            return self.join(type, [f"{arg}.{op}" for arg in args])
         if op in ("maximum", "minimum"):  # unlike fmax and fmin, these keep a NaN
             body = f"return ((a {'>' if op == 'maximum' else '<'} b) | (a != a)) ? a : b;"
             op = self._helper(op + _suffix(type), type, f"{self.type(type)} a, {self.type(type)} b", body)

@@ -52,7 +52,7 @@ class Profile(NamedTuple):
             return 1
         shared = device.shared_bytes + 1024 if device.kind == "cuda" else _SHARED_PER_UNIT_OPENCL
         threads = round_up(self.threads, 32)
-        by_registers = _REGISTERS_PER_UNIT // (threads * round_up(self.registers, 8))
+        by_registers = _REGISTERS_PER_UNIT // (128 * round_up(self.registers, 8)) * 128 // threads
         return max(1, min(32, _THREADS_PER_UNIT // threads, by_registers, shared // (self.shared_bytes + 1024)))
 
     def analysis(self, device: DeviceInfo) -> dict[str, float]:

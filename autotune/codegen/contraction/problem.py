@@ -106,7 +106,7 @@ class Contraction:
         operands = (min(side.tensor.nbytes, self.batch * side.extent * self.k * side.size) for side in (self.a, self.b))
         return sum(operands) + self.output.nbytes + sum(read.tensor.nbytes for read in self.tail_reads)
 
-    def useful(self, tiles: int, tile_m: int, tile_n: int, depth: int) -> float:
+    def useful(self, tiles: float, tile_m: int, tile_n: int, depth: int) -> float:
         return self.batch * self.m * self.n * self.sum.length / (tiles * tile_m * tile_n * depth)
 
 

@@ -101,9 +101,8 @@ class Reduction:
 
         def read(operand: Operand, position: Index) -> ir.Value:
             point = operand.point(spread(tile.batch, p.batch_axes), minimum(position, operand.extent - 1), depth)
-            return ir.splat(
-                Lowering(b, self.vector).read(operand.access, point, "float32", below(depth, p.k)), self.vector
-            )
+            value = Lowering(b, self.vector).read(operand.access, point, "float32", below(depth, p.k))
+            return ir.splat(value, self.vector)
 
         right = b.registers("right", ir.Type("float32", self.vector), self.columns)
         for j in b.unrolled("j", self.columns):

@@ -144,7 +144,7 @@ class SpecializedWarps:
                         self._release(count + s.stages - 1)
             b.emit(hopper.WGMMA_AWAIT_ALL(sums.pointer(), sums.size))
             if s.persistent:
-                self._release(done * s.steps + s.steps - 1)
+                self._release(done * s.steps + s.steps - 1 + s.stages)
             b.release_next_kernel("end")
             finish(sums)
         if s.cluster > 1:  # a block must outlive the others' use of its shared memory
@@ -154,7 +154,12 @@ class SpecializedWarps:
             b.emit(hopper.CLUSTER_WAIT())
 
     def _release(self, count: Index) -> None:
-        b, lane = self._b, self._b.thread % 32
-        barrier = self._empty.pointer(count % self._s.stages)
-        with b.when(below(lane, self._pair)):
+        """Frees a stage for this block's load number `count`, if there is such a load.
+
+        An arrival that no producer waits for could reach the partner after it has exited, which is a fault.
+        """
+        b, s, lane = self._b, self._s, self._b.thread % 32
+        rounds = (s.order.tiles - 1 - b.block // s.cluster) // (b.function.blocks // s.cluster) + 1
+        barrier = self._empty.pointer(count % s.stages)
+        with b.when(below(lane, self._pair) & below(count, rounds * s.steps)):
             b.emit(hopper.ARRIVE_AT_BLOCK(barrier, lane) if self._pair > 1 else hopper.ARRIVE(barrier))

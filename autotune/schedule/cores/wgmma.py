@@ -26,7 +26,7 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
     inner_bytes = problem.a.depth[-1].extent * problem.a.size
     swizzle = knobs.choice("swizzle", covering((32, 64, 128), inner_bytes) if inner_bytes % 128 else (128,))
     total_boxes = ceil_div(inner_bytes, swizzle) * problem.k // problem.a.depth[-1].extent
-    boxes = knobs.choice("boxes", [count for count in (1, 2, 3) if total_boxes % count == 0])
+    boxes = knobs.choice("boxes", [count for count in (1, 2, 3, 4) if total_boxes % count == 0])
     steps = total_boxes // boxes
 
     tile_m = knobs.choice("tile_m", covering((64, 128, 192, 256), problem.m))

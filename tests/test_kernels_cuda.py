@@ -2,7 +2,11 @@
 
 import itertools
 import re
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from helpers import COPIES, DEPTHWISE, H100, PRODUCTS, WINOGRAD, failures, random_configs, space_of
@@ -113,3 +117,35 @@ def test_each_kind_is_right():
     device = describe(resolve("cuda"))
     candidates = [c for workload, name, fixed, _ in KINDS for c in random_configs(workload, device, name, 4, **fixed)]
     assert failures(candidates, "cuda") == []
+
+
+@pytest.mark.gpu
+def test_multicast_pairs_survive_crowded_compute_units():
+    """Many small blocks come and go, so a message to a partner that has exited would fault."""
+    device = describe(resolve("cuda"))
+    stem = "conv2d:n=8,h=224,w=224,ci=3,co=64,kernel=7,stride=2,pad=3,dtype=float16,weight=constant,bias=true"
+    fixed = {"depth_layout": "folded", "swizzle": 64, "boxes": 1, "tile_m": 64, "tile_n": 64, "multicast": "b"}
+    if not device.has_wgmma:
+        pytest.skip("needs Hopper")
+    assert failures(random_configs(stem, device, "wgmma", 12, **fixed) * 5, "cuda") == []
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not installed")
+def test_memcheck_is_clean():
+    script = Path(__file__).with_name("run_under_sanitizer.py")
+    command = [
+        "compute-sanitizer",
+        "--tool",
+        "memcheck",
+        "--padding",
+        "256",
+        "--report-api-errors",
+        "no",
+        sys.executable,
+        script,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert re.search(r"^\d+ right\n=+ ERROR SUMMARY: 0 errors$", done.stdout, re.MULTILINE), (
+        done.stdout[:3000] + done.stderr[-2000:]
+    )

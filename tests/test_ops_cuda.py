@@ -115,7 +115,7 @@ def test_a_graph_captured_on_a_first_call_outlives_the_caches(torch):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = ops.dense(x, w)
-    products._bind.cache_clear()
+    products._calls.clear()
     runner.runner_for.cache_clear()
     gc.collect()
     ops.dense(x[:3], w)  # a new kernel, which frees those that were dropped

@@ -18,6 +18,7 @@ class Constant:
         self._array = self._kind.snapshot(array)
         self._kind.await_array(self._array)  # any stream may use it next
         self._signature = self._kind.signature(self._array)
+        self._glance = (Constant, self._signature)
         self._layouts: dict[object, Any] = {}
         self._lock = threading.Lock()
 

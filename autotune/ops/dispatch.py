@@ -104,9 +104,9 @@ def from_logs(space: Space, logs: tuple[LogIndex, ...]) -> Candidate | None:
     return None
 
 
-def choose(task: Task, device: DeviceInfo, target: str, in_force: tuple[Scope, Scope]) -> tuple[Choice, Candidate]:
+def choose(task: Task, device: DeviceInfo, target: str) -> tuple[Choice, Candidate]:
     """`target` is how the tuning command would name the device."""
-    context, process = in_force
+    context, process = scopes()
     space = Space(task, device)
     tuned = from_logs(space, (*context.logs, *process.logs, _environment_logs(os.environ.get("AUTOTUNE_LOGS", ""))))
     if not tuned:
@@ -123,7 +123,7 @@ def choose(task: Task, device: DeviceInfo, target: str, in_force: tuple[Scope, S
 def explain(task: Task | str, target: str | None = None) -> Choice:
     """What `build` or an operator would run now, without compiling it."""
     chosen = resolve(target)
-    return choose(Task.parse(task), describe(chosen), str(chosen), scopes())[0]
+    return choose(Task.parse(task), describe(chosen), str(chosen))[0]
 
 
 class _UntunedWarnings:

@@ -8,7 +8,7 @@ from autotune.ops import dispatch
 from autotune.ops.arguments import check_shape, common_dtype, signature_of
 from autotune.ops.arrays import Array, Signature, kind_of, signature
 from autotune.ops.constant import Constant
-from autotune.ops.copies import view_task
+from autotune.ops.copies import Layout
 from autotune.ops.runner import Runner, runner_for
 from autotune.runtime.base import Device
 from autotune.runtime.targets import Target, open_device, resolve
@@ -37,8 +37,9 @@ class Kernel:
         if out is not None:
             kind.check_out(out)
         if self.task.op == "contiguous":
-            task, span = view_task(kind, like, device)
-            if task != self.task:
+            layout = Layout(like, out, str(self._target))
+            span = kind.span(like, layout.lowest, layout.end, device)
+            if (task := layout.task(span.offset)) != self.task:
                 raise WorkloadError(f"this kernel is for {self.task}, but the view given is {task}")
             inputs = (span,)
         return runner.run(kind, like, inputs, shape, out)
@@ -75,5 +76,5 @@ class Kernel:
 def build(task: Task | str, target: str | None = None) -> Kernel:
     """Chooses a config by the logs now in force, and compiles it."""
     chosen = resolve(target)
-    choice, candidate = dispatch.choose(Task.parse(task), open_device(chosen).info, str(chosen), dispatch.scopes())
+    choice, candidate = dispatch.choose(Task.parse(task), open_device(chosen).info, str(chosen))
     return Kernel(choice, candidate.plan.program(), chosen)

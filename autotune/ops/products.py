@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from autotune.language.conv2d import output_size
@@ -10,8 +9,9 @@ from autotune.language.keys import joined
 from autotune.language.task import Task
 from autotune.ops import dispatch
 from autotune.ops.arguments import check_shape, float_dtype, signature_of
-from autotune.ops.arrays import Array, Kind, Signature, signature
+from autotune.ops.arrays import Array, Kind, signature
 from autotune.ops.constant import Constant
+from autotune.ops.repeats import GLANCES, remember
 from autotune.ops.runner import Runner, runner_for
 from autotune.spec.errors import WorkloadError
 
@@ -32,6 +32,10 @@ class _Call(NamedTuple):
     kind: Kind
     shape: Shape
     runner: Runner | None  # none if there is nothing to multiply
+    has_gradients: bool
+
+
+_calls: dict[Any, _Call] = {}
 
 
 def dense(
@@ -103,43 +107,37 @@ def _apply(
     tail: tuple[Any, ...],
     target: str | None,
 ) -> Array:
-    arrays = (signature(x), signature_of(w), signature(bias), signature(residual), signature(out))
+    at = GLANCES
+    arrays = (at[type(x)](x), at[type(w)](w), at[type(bias)](bias), at[type(residual)](residual), at[type(out)](out))
+    key = (layer, window, tail, target, dispatch.scopes(), arrays)
     try:
-        kind, shape, runner = _bind(layer, window, arrays, type(w) is Constant, tail, target, dispatch.scopes())
+        call = _calls.get(key)
     except TypeError as error:
-        if "unhashable" not in str(error):
-            raise
         raise WorkloadError(f"a setting is neither a number, a string nor a tuple ({error})") from None
+    kind, shape, runner, has_gradients = call or remember(
+        _calls, key, _bind(layer, window, (x, w, bias, residual, out), tail, target)
+    )
+    if has_gradients:
+        kind.check_gradients_off()
     if out is not None:
         kind.check_out(out)
     if runner:
-        return runner.run(kind, x, [each for each in (x, w, bias, residual) if each is not None], shape, out)
+        return runner.run(kind, x, (x, w, residual) if bias is None else (x, w, bias, residual), shape, out)
     if 0 in shape:
         return kind.empty(shape, x) if out is None else out
     # An empty sum is zero, and the tail still applies to it.
-    return _apply(
-        _dense_layer,
-        (),
-        kind.zeros((*shape[:-1], 1), x),
-        kind.zeros((shape[-1], 1), x),
-        bias,
-        residual,
-        out,
-        tail,
-        target,
-    )
+    x, w = kind.zeros((*shape[:-1], 1), x), kind.zeros((shape[-1], 1), x)
+    return _apply(_dense_layer, (), x, w, bias, residual, out, tail, target)
 
 
-@lru_cache(maxsize=256)
 def _bind(
     describe: Callable[..., _Layer],
     window: tuple[Any, ...],
-    arrays: tuple[Signature | None, ...],
-    is_constant: bool,
+    given: tuple[Array, ...],
     tail: tuple[Any, ...],
     target: str | None,
-    in_force: tuple[dispatch.Scope, dispatch.Scope],
 ) -> _Call:
+    arrays = [signature_of(array) if position == 1 else signature(array) for position, array in enumerate(given)]
     x, w, bias, residual, out = arrays
     if x is None or w is None:
         raise WorkloadError("x and w must be arrays, not None")
@@ -151,14 +149,15 @@ def _bind(
     act, combine, post, precision = tail
     if combine not in ("add", "mul"):
         raise WorkloadError(f"combine must be 'add' or 'mul', not {combine!r}")
-    weight = "constant" if is_constant else None
+    weight = "constant" if type(given[1]) is Constant else None
     keys = {"dtype": dtype, "precision": precision, "weight": weight, "bias": bool(bias), "act": act, "post": post}
     task = _task(layer.op, layer.keys | keys | {"residual": residual and combine})
     kind, device = x[0], x[0].device(x[3], target)
+    has_gradients = any(getattr(array, "requires_grad", False) for array in given)
     if 0 in layer.shape or not layer.depth:
-        return _Call(kind, layer.shape, None)
-    _, candidate = dispatch.choose(task, device.info, target or device.info.kind, in_force)
-    return _Call(kind, layer.shape, runner_for(device, candidate.plan.program()))
+        return _Call(kind, layer.shape, None, has_gradients)
+    _, candidate = dispatch.choose(task, device.info, target or device.info.kind)
+    return _Call(kind, layer.shape, runner_for(device, candidate.plan.program()), has_gradients)
 
 
 def _task(op: str, keys: dict[str, Any]) -> Task:

@@ -21,15 +21,19 @@ class Runner:
         self._device, self._program = device, program
         with device.current():
             self._executable = Executable(device, program)
-        self._inputs = [(buffer.name, buffer.nbytes) for buffer in program.with_role("input", "constant")]
+        self._read_bytes = {buffer.name: buffer.nbytes for buffer in program.with_role("input", "constant")}
+        self._inputs = list(enumerate(self._read_bytes))
         self._scratch = program.with_role("scratch")
         [self._output] = (buffer.name for buffer in program.with_role("output"))
-        self._layout_key = (device, hashlib.sha256(repr(program.prepare).encode()).digest())
+        self._layout_key = f"{id(device)} {hashlib.sha256(repr(program.prepare).encode()).hexdigest()}"
         self._is_new = True
 
     def run(self, kind: Kind, like: Array, inputs: Sequence[Any], shape: tuple[int, ...], out: Array) -> Array:
-        """`inputs` are arrays, constants or spans, in the definition's order. `like` gives the stream."""
-        return kind.in_context(self._device, self._run, kind, like, inputs, shape, out)
+        """`inputs` start with the definition's, as arrays, constants or spans. `like` gives the stream."""
+        if self._device.is_current():
+            return self._run(kind, like, inputs, shape, out)
+        with self._device.current():
+            return self._run(kind, like, inputs, shape, out)
 
     def _run(self, kind: Kind, like: Array, inputs: Sequence[Any], shape: tuple[int, ...], out: Array) -> Array:
         device = self._device
@@ -37,38 +41,38 @@ class Runner:
         buffers: dict[str, Handle] = {}
         temporary: list[Any] = []
         layout = None
-        for (name, _), array in zip(self._inputs, inputs, strict=True):
+        for position, name in self._inputs:
+            array = inputs[position]
             if type(array) is Constant:
                 layout = array._layouts.get(self._layout_key) or self._pack_once(kind, name, array, stream)
                 buffers.update(layout[0])
             elif type(array) is Span:
                 buffers[name] = array.handle
+            elif handle := kind.ready_address(array):
+                buffers[name] = handle
             else:
-                store = kind.store_of(array, device, stream)
-                buffers[name] = kind.handle(store)
-                if store is not array:
-                    temporary.append(store)
+                temporary.append(kind.store_of(array, device, stream))
+                buffers[name] = kind.handle(temporary[-1])
         if self._program.prepare and not layout:
             temporary += self._pack(kind, like, buffers, stream)
         for buffer in self._scratch:
             temporary.append(kind.scratch(buffer.nbytes, like, device))
             buffers[buffer.name] = kind.handle(temporary[-1])
 
-        # The element of the residual that a thread reads is the one that it then writes.
-        direct = out is not None and kind.writable_in_place(
-            out, [(buffers[name], nbytes, name == "residual") for name, nbytes in self._inputs]
-        )
-        result = out if direct else kind.empty(shape, like)
-        store = kind.output_store(result, device, stream)
+        direct = out is not None and kind.writable_in_place(out, buffers, self._read_bytes)
+        result = store = out if direct else kind.empty(shape, like)
+        if not kind.is_cuda:
+            store = kind.output_store(result, device, stream)
         buffers[self._output] = kind.handle(store)
         self._executable.run(buffers, stream)
-        if kind.is_capturing(stream):
+        if stream and kind.is_capturing(stream):
             self._outlive_graph(kind, layout, temporary if direct or out is None else [*temporary, result])
         elif self._is_new:  # loading it may have pushed another kernel out
             self._is_new = False
             device.collect_garbage()
         result = result if out is None else out
-        kind.deliver(store, result, device, stream)
+        if store is not result or not kind.is_cuda:
+            kind.deliver(store, result, device, stream)
         return result
 
     def _outlive_graph(self, kind: Kind, layout: object, temporary: list[Any]) -> None:

@@ -38,6 +38,9 @@ class Device(Protocol):
     @property
     def stream(self) -> Stream: ...
 
+    def is_current(self) -> bool:
+        """Whether `current` can be left out."""
+
     def current(self) -> AbstractContextManager[None]:
         """Surrounds any use of the device, or of its kernels."""
 

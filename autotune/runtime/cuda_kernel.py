@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from operator import itemgetter
 from typing import Any
 
 from cuda.bindings import driver
@@ -63,7 +64,9 @@ class CudaKernel:
             ok(driver.cuFuncSetAttribute(self._function, opt_in, launch.shared_bytes))
         self._config, self._stream = _configure(launch), 0
         self._arguments = launch.arguments
-        self._names = list(enumerate(name if isinstance(name, str) else name.buffer for name in launch.arguments))
+        names = [name if isinstance(name, str) else name.buffer for name in launch.arguments]
+        self._pick = itemgetter(*names) if len(names) > 1 else lambda buffers: (buffers[names[0]],)
+        self._last = (0,) * len(names)
         count = len(launch.arguments)
         self._addresses = (ctypes.c_uint64 * count)()
         self._table = (ctypes.c_uint64 * count)(*(ctypes.addressof(self._addresses) + 8 * i for i in range(count)))
@@ -72,14 +75,18 @@ class CudaKernel:
         self._lock = threading.Lock()  # the driver has copied the arguments when a launch returns
 
     def launch(self, buffers: Buffers, stream: int) -> None:
-        addresses = self._addresses
+        addresses = self._pick(buffers)
         with self._lock:
-            for position, name in self._names:
-                if addresses[position] != buffers[name]:
-                    self._point(position, buffers[name])
+            if addresses != self._last:
+                for position, address in enumerate(addresses):
+                    if address != self._last[position]:
+                        self._point(position, address)
+                self._last = addresses
             if stream != self._stream:
                 self._config.hStream, self._stream = driver.CUstream(stream), stream
-            ok(driver.cuLaunchKernelEx(self._config, self._function, self._table_address, 0))
+            result = driver.cuLaunchKernelEx(self._config, self._function, self._table_address, 0)
+        if result[0]:
+            ok(result)
 
     def _point(self, position: int, address: int) -> None:
         if position in self._maps:

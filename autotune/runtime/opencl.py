@@ -108,6 +108,9 @@ class OpenCLDevice:
         self._device = device
         self.context = context or cl.Context([device])
 
+    def is_current(self) -> bool:
+        return False
+
     @contextmanager
     def current(self) -> Iterator[None]:
         try:

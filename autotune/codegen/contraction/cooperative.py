@@ -98,7 +98,7 @@ class Cooperative(ABC):
             math_cycles=steps * (cycles + (4 * turns + 2 * stores + 10) * threads / 128) + outputs / 12,
             cache_bytes=steps * self.tile_k * (self.tile_m + self.tile_n) * p.a.size + outputs * SIZES[p.output.dtype],
             memory_bytes=p.memory_bytes,
-            round_trips=2 + steps / max(1, self.stages - 1),
+            round_trips=4 + 1.5 * steps / max(1, self.stages - 1),
             useful=p.useful(order.tiles, self.tile_m, self.tile_n, steps * self.tile_k),
             access_bytes=min(tile.lanes * tile.operand.size for tile in tiles),
             busy_warps=6,

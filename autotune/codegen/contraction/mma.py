@@ -40,7 +40,7 @@ class Mma(Cooperative):
             self.tile_m % self.warp_m == self.tile_n % self.warp_n == 0, "a warp's tile does not divide the block's"
         )
         rows, columns = self.warp_m // 16, self.warp_n // 16
-        cycles = max(3.2 * rows * columns, 4 * (rows + columns)) + rows + columns
+        cycles = max(4.5 * rows * columns, 5 * (rows + columns)) + 2 * (rows + columns)
         return 8 * (rows * columns + rows + columns), cycles * self.slices * self.threads / 32
 
     def core(self, b: Builder, a: Loader, right: Loader) -> "_Core":

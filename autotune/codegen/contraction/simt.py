@@ -55,7 +55,7 @@ class Simt(Cooperative):
         require(sums * self.tile_k <= 2048, "too much unrolled code")
         reads = self.thread_m / self.row_vector + self.thread_n / min(self.vector, 4 * per_word)
         bank_cycles = max(reads, (self.thread_m + self.thread_n * max(1, self.vector // 4)) / (2 * per_word))
-        cycles = max((sums / per_word + reads) / 4, bank_cycles) + bank_cycles / 4
+        cycles = max((sums / per_word + reads) / 4, bank_cycles) + bank_cycles / 2
         registers = sums + 2 * (self.thread_m + self.thread_n) // per_word
         return registers, cycles * self.tile_k * max(1, self.threads / 32)
 

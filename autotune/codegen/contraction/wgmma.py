@@ -38,7 +38,10 @@ class Wgmma(WgmmaShape):
         boxes, outputs = self.steps * self.boxes, self.tile_m * self.tile_n
         # 32 bytes of depth take n/2 cycles on the tensor cores, unless reading the operands takes longer.
         instruction = max(self.tile_n / 2, (64 + self.tile_n) / 4) * (1.1 if self.groups == 1 else 1)
-        loaded = boxes * self.swizzle * (self.loaded_rows / self.pair_n + self.tile_n / self.pair_m)
+        view = tma.operand_view(p, p.a)
+        a_cost = 1.85 if view and view.window else 1  # TMA walks a window pixel by pixel
+        loaded = boxes * self.swizzle * (a_cost * self.loaded_rows / self.pair_n + self.tile_n / self.pair_m)
+        laps = self.steps / (self.stages - 1) if self.steps > self.stages else self.steps / self.stages
         stored = min(p.m, self.tile_m) * self.tile_n * SIZES[p.output.dtype] * (2 if self.reads.streamed else 1)
         one_tile = Profile(
             blocks=tiles * self.cluster,
@@ -50,7 +53,7 @@ class Wgmma(WgmmaShape):
             + stored * (1 if self.tma_store else 2.5) / self.splits
             + 4 * outputs * (self.splits > 1),
             memory_bytes=p.memory_bytes,
-            round_trips=1.5 + (self.cluster > 1) + self.steps / max(1, self.stages - 0.5),
+            round_trips=4 * self.splits + 2 * laps,
             useful=p.useful(tiles * self.cluster, self.tile_m, self.tile_n, boxes * self.box_depth),
             access_bytes=self.swizzle,
             busy_warps=4,
@@ -63,7 +66,7 @@ class Wgmma(WgmmaShape):
             blocks=ceil_div(tiles, rounds) * self.cluster,
             math_cycles=one_tile.math_cycles * rounds,
             cache_bytes=one_tile.cache_bytes * rounds,
-            round_trips=1.5 + rounds * (0.5 + self.steps / self.stages),
+            round_trips=3 + 2 * rounds * self.steps / max(0.5, self.stages - 1),
         )
 
     def emit(self, device: DeviceInfo, overlap: str | None) -> Builder:

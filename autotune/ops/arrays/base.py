@@ -1,14 +1,15 @@
 """What operators need from a kind of array."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from autotune.runtime.base import Device, Handle, Stream
+from autotune.runtime.base import Buffers, Device, Handle, Stream
 from autotune.runtime.targets import resolve
 from autotune.spec.errors import WorkloadError
 
 CAPTURE_ADVICE = "a constant cannot be made or packed while a CUDA graph is being captured: make the call once before"
+LAZY_VIEW = "the tensor's values differ from its memory's: use resolve_conj() and resolve_neg()"
 
 Array = Any
 Signature = tuple["Kind", tuple[int, ...], Any, Any]  # kind, shape, the library's dtype, and where the array lives
@@ -26,6 +27,8 @@ class Kind(ABC):
     """A *store* is device memory: a dense, aligned array of the library's, or else an allocation of ours."""
 
     library: str
+    identifying: tuple[str, ...]  # the attributes that an array's signature depends on
+    is_cuda = False
 
     @abstractmethod
     def signature(self, array: Array) -> Signature: ...
@@ -67,12 +70,27 @@ class Kind(ABC):
         if store is not result:
             result[...] = store
 
-    def writable_in_place(self, out: Array, read: Sequence[tuple[Handle, int, bool]]) -> bool:
-        """`read` has each input's handle and size, and whether `out` may be exactly that memory."""
+    def ready_address(self, array: Array) -> int | None:
+        """A shortcut past `store_of`, for a CUDA array that is its own store."""
+        return None
+
+    def writable_in_place(self, out: Array, buffers: Buffers, read_bytes: Mapping[str, int]) -> bool:
+        """Whether a kernel can write `out` while it reads those buffers.
+
+        `out` may be exactly the residual: the element that a thread reads is the one that it then writes.
+        """
         return False
 
+    def check_gradients_off(self) -> None:
+        """For a call with an array that wants gradients."""
+        return
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        """In the library's own unit."""
+        return array.strides
+
     def check_out(self, out: Array) -> None:
-        strides = self.byte_strides(out)
+        strides = self.strides(out)
         if 0 in strides and 0 not in out.shape and any(n > 1 for n, s in zip(out.shape, strides, strict=True) if not s):
             raise WorkloadError("out is a broadcast view, whose elements share memory")
 
@@ -89,10 +107,6 @@ class Kind(ABC):
     def is_capturing(self, stream: Stream) -> bool:
         return False
 
-    def in_context(self, device: Device, work: Callable[..., Array], *args: Any) -> Array:
-        with device.current():
-            return work(*args)
-
     def check_target(self, target: str | None, kind: str, is_same: Callable[[int], bool]) -> None:
         """Device arrays are used where they are, so a target can only agree with them."""
         if target is not None and str(target).strip().lower() != kind:
@@ -103,6 +117,7 @@ class Kind(ABC):
 
 class TorchTensors(Kind):
     library = "PyTorch"
+    identifying = ("shape", "dtype", "device", "requires_grad")
 
     def __init__(self) -> None:
         import torch
@@ -110,9 +125,16 @@ class TorchTensors(Kind):
         self._torch = torch
 
     def signature(self, array: Array) -> Signature:
-        if array.requires_grad and self._torch.is_grad_enabled():
-            raise WorkloadError("a tensor needs a gradient, but operators are for inference: use torch.no_grad()")
+        if array.requires_grad:
+            self.check_gradients_off()
         return self, array.shape, array.dtype, array.device
+
+    def check_gradients_off(self) -> None:
+        if self._torch.is_grad_enabled():
+            raise WorkloadError("a tensor needs a gradient, but operators are for inference: use torch.no_grad()")
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        return array.stride()
 
     def dtype_name(self, dtype: Any) -> str:
         return str(dtype).removeprefix("torch.")
@@ -121,7 +143,7 @@ class TorchTensors(Kind):
         return tuple(stride * array.itemsize for stride in array.stride())
 
     def empty(self, shape: tuple[int, ...], like: Array) -> Array:
-        return like.new_empty(shape)
+        return like.new_empty(*shape) if shape else like.new_empty(())  # a tuple takes longer to parse
 
     def zeros(self, shape: tuple[int, ...], like: Array) -> Array:
         return like.new_zeros(shape)

@@ -1,25 +1,26 @@
 """CuPy arrays and PyTorch's CUDA tensors: used in place, on the caller's stream, with the caller's allocator."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from autotune.ops.arrays.base import CAPTURE_ADVICE, Array, Kind, Signature, Span, TorchTensors
-from autotune.runtime.base import Device, Handle, Stream
+from autotune.ops.arrays.base import CAPTURE_ADVICE, LAZY_VIEW, Array, Kind, Signature, Span, TorchTensors
+from autotune.runtime.base import Buffers, Device, Handle, Stream
 from autotune.runtime.targets import Target, open_device
-from autotune.spec.errors import AutotuneError
+from autotune.spec.errors import AutotuneError, WorkloadError
 from autotune.spec.program import ALIGNMENT
 
 
 class _CudaArrays(Kind):
+    is_cuda = True
+
     def __init__(self) -> None:
         from autotune.runtime.cuda_driver import is_capturing
 
         self._is_capturing = is_capturing
 
     @abstractmethod
-    def _is_ready(self, array: Array) -> bool:
-        """Dense and aligned."""
+    def ready_address(self, array: Array) -> int | None: ...
 
     def device(self, where: Any, target: str | None) -> Device:
         ordinal = where if isinstance(where, int) else where.index
@@ -36,19 +37,17 @@ class _CudaArrays(Kind):
                 raise AutotuneError(CAPTURE_ADVICE)
             device.synchronize_all()
 
-    def in_context(self, device: Any, work: Callable[..., Array], *args: Any) -> Array:
-        return work(*args) if device.is_current() else super().in_context(device, work, *args)
-
     def store_of(self, array: Array, device: Device, stream: Stream) -> Array:
-        return array if self._is_ready(array) else self.snapshot(array)
+        return array if self.ready_address(array) else self.snapshot(array)
 
-    def writable_in_place(self, out: Array, read: Sequence[tuple[Handle, int, bool]]) -> bool:
-        start = self.handle(out)
+    def writable_in_place(self, out: Array, buffers: Buffers, read_bytes: Mapping[str, int]) -> bool:
+        if not (start := self.ready_address(out)):
+            return False
         end = start + out.nbytes
-        for address, nbytes, may_coincide in read:
-            if address < end and start < address + nbytes and not (may_coincide and address == start):
+        for name, nbytes in read_bytes.items():
+            if start - nbytes < buffers[name] < end and (name != "residual" or buffers[name] != start):
                 return False
-        return self._is_ready(out)
+        return True
 
     def span(self, view: Array, lowest: int, end: int, device: Device) -> Span:
         start = self.handle(view) + lowest
@@ -63,8 +62,9 @@ class TorchCudaArrays(TorchTensors, _CudaArrays):
         public = lambda ordinal: self._torch.cuda.current_stream(ordinal).cuda_stream  # noqa: E731
         self._current_stream = getattr(self._torch._C, "_cuda_getCurrentRawStream", public)
 
-    def _is_ready(self, array: Array) -> bool:
-        return array.is_contiguous() and not array.data_ptr() % ALIGNMENT
+    def ready_address(self, array: Array) -> int | None:
+        address = array.data_ptr()
+        return address if not address % ALIGNMENT and array.is_contiguous() else None
 
     def stream(self, array: Array, device: Device) -> Stream:
         return self._current_stream(array.get_device())
@@ -76,11 +76,14 @@ class TorchCudaArrays(TorchTensors, _CudaArrays):
         return like.new_empty(nbytes, dtype=self._torch.uint8)
 
     def span(self, view: Array, lowest: int, end: int, device: Device) -> Span:
-        return super().span(view.resolve_conj().resolve_neg(), lowest, end, device)
+        if view.is_conj() or view.is_neg():
+            raise WorkloadError(LAZY_VIEW)
+        return _CudaArrays.span(self, view, lowest, end, device)
 
 
 class CuPyArrays(_CudaArrays):
     library = "CuPy"
+    identifying = ("shape", "dtype", "data.device_id")
 
     def __init__(self) -> None:
         import cupy
@@ -91,8 +94,9 @@ class CuPyArrays(_CudaArrays):
     def signature(self, array: Array) -> Signature:
         return self, array.shape, array.dtype, array.data.device_id
 
-    def _is_ready(self, array: Array) -> bool:
-        return array.flags.c_contiguous and not array.data.ptr % ALIGNMENT
+    def ready_address(self, array: Array) -> int | None:
+        address = array.data.ptr
+        return address if not address % ALIGNMENT and array.flags.c_contiguous else None
 
     def stream(self, array: Array, device: Device) -> Stream:
         return self._cupy.cuda.get_current_stream(array.data.device_id).ptr

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from autotune.ops.arrays.base import Array, Kind, Signature, Span, TorchTensors
+from autotune.ops.arrays.base import LAZY_VIEW, Array, Kind, Signature, Span, TorchTensors
 from autotune.runtime.base import Allocation, Device, Handle, Stream, as_bytes
 from autotune.runtime.targets import open_device, resolve
 from autotune.spec.errors import WorkloadError
@@ -44,7 +44,10 @@ class _HostArrays(Kind):
     def span(self, view: Array, lowest: int, end: int, device: Device) -> Span:
         data = np.atleast_1d(self._numpy(view))
         forward = data[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in data.strides)]
-        store = self.store_of(as_strided(forward, ((end - lowest) // data.itemsize,), (data.itemsize,)), device, None)
+        with device.current():
+            store = self.store_of(
+                as_strided(forward, ((end - lowest) // data.itemsize,), (data.itemsize,)), device, None
+            )
         return Span(store.handle, 0, store)
 
 
@@ -56,6 +59,7 @@ def _uploaded(data: Any, device: Device) -> Allocation:
 
 class NumPyArrays(_HostArrays):
     library = "NumPy"
+    identifying = ("shape", "dtype")
 
     def signature(self, array: Array) -> Signature:
         if array.dtype.hasobject:
@@ -84,6 +88,10 @@ class TorchHostArrays(TorchTensors, _HostArrays):
         return super().device(where, target)
 
     def _numpy(self, array: Array) -> Any:
+        if isinstance(array, np.ndarray):
+            return array
         torch = self._torch
         bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-        return array.detach().resolve_conj().resolve_neg().view(bits[array.itemsize]).numpy()
+        if array.is_conj() or array.is_neg():
+            raise WorkloadError(LAZY_VIEW)
+        return array.detach().view(bits[array.itemsize]).numpy()

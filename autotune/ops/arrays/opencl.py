@@ -1,6 +1,6 @@
 """PyOpenCL arrays: used in place, in their own context and on their own queue."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -8,7 +8,7 @@ import pyopencl as cl
 import pyopencl.array
 
 from autotune.ops.arrays.base import Array, Kind, Signature, Span
-from autotune.runtime.base import Device, Handle, Stream
+from autotune.runtime.base import Buffers, Device, Handle, Stream
 from autotune.runtime.opencl import OpenCLDevice, all_devices
 from autotune.spec.errors import WorkloadError
 
@@ -26,6 +26,7 @@ def _root(buffer: Any) -> tuple[Any, int]:
 
 class OpenCLArrays(Kind):
     library = "PyOpenCL"
+    identifying = ("shape", "dtype", "queue")
 
     def signature(self, array: Array) -> Signature:
         queue = array.queue
@@ -75,12 +76,10 @@ class OpenCLArrays(Kind):
         if not out.flags.c_contiguous:
             raise WorkloadError("a PyOpenCL out must be C-contiguous")
 
-    def writable_in_place(self, out: Array, read: Sequence[tuple[Handle, int, bool]]) -> bool:
+    def writable_in_place(self, out: Array, buffers: Buffers, read_bytes: Mapping[str, int]) -> bool:
         root = _root(out.base_data)[0]
-        shared = (
-            may_coincide and buffer == out.base_data for buffer, _, may_coincide in read if _root(buffer)[0] == root
-        )
-        return not out.offset and all(shared)
+        overlapping = [name for name in read_bytes if _root(buffers[name])[0] == root]
+        return not out.offset and all(name == "residual" and buffers[name] == out.base_data for name in overlapping)
 
     def output_store(self, result: Array, device: Device, stream: Stream) -> Array:
         return self.store_of(result, device, stream)  # waits for its other queue, if any

@@ -18,7 +18,9 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
     heights = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16)
     rows = knobs.choice("rows", [rows for rows in heights if rows <= problem.m and (rows + 1) * vectors < 32])
     row_tiles = knobs.choice("row_tiles", covering((1, 2, 4, 8, 16, 32, 64, 128, 256), ceil_div(problem.m, rows)))
-    pack_b = knobs.choice("pack_b", (True,) if problem.b.tensor.is_constant else (True, False))  # else each work-item does
+    pack_b = knobs.choice(
+        "pack_b", (True,) if problem.b.tensor.is_constant else (True, False)
+    )  # else each work-item does
     panels = ceil_div(problem.n, vector * vectors)
     column_tiles = knobs.choice("column_tiles", covering((1, 2, 4, 8), panels if pack_b else 1))
     unroll = knobs.choice("unroll", (1, 2, 4))
@@ -39,8 +41,18 @@ def _suggest(setting: Setting) -> Iterator[Config]:
     tiles = (
         ((6, 4), (4, 4), (7, 3), (8, 3), (7, 2), (8, 2), (8, 1)) if lanes >= 16 else ((6, 2), (4, 2), (4, 3), (8, 1))
     )
-    for (rows, vectors), (row_tiles, pack_b) in itertools.product(tiles, ((2, True), (16, True), (16, False), (256, False))):
-        yield {"vector": lanes, "rows": rows, "vectors": vectors, "row_tiles": row_tiles, "unroll": 2, "order": "down", "pack_b": pack_b}
+    for (rows, vectors), (row_tiles, pack_b) in itertools.product(
+        tiles, ((2, True), (16, True), (16, False), (256, False))
+    ):
+        yield {
+            "vector": lanes,
+            "rows": rows,
+            "vectors": vectors,
+            "row_tiles": row_tiles,
+            "unroll": 2,
+            "order": "down",
+            "pack_b": pack_b,
+        }
 
 
 CPU = Core("cpu", lambda setting: setting.device.is_cpu, _stages, _suggest)

@@ -37,26 +37,22 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
     return with_splits(problem, splits, device, lambda part: Simt(part, *shape))
 
 
+_TILES = ((128, 128, 16, 8), (128, 128, 8, 8), (128, 64, 8, 8), (64, 64, 8, 8), (64, 64, 8, 4), (32, 128, 8, 8))
+_SMALL_TILES = ((32, 64, 4, 4), (32, 32, 4, 4), (16, 64, 4, 4), (16, 32, 2, 4), (16, 16, 2, 2))
+
+
 def _suggest(setting: Setting) -> Iterator[Config]:
-    tiles = ((128, 128, 8, 8), (128, 128, 8, 16), (128, 64, 8, 8), (64, 128, 8, 8), (64, 64, 8, 4), (32, 64, 4, 4))
-    for (tile_m, tile_n, thread_m, thread_n), split in itertools.product(
-        (*tiles, (32, 32, 4, 4), (16, 16, 2, 2)), (1, 3, 8)
-    ):
-        config: Config = {
-            "tile_m": tile_m,
-            "tile_n": tile_n,
-            "thread_m": thread_m,
-            "thread_n": thread_n,
-            "split_k": split,
+    for tile, split in itertools.product(_TILES + _SMALL_TILES, (1, 3, 8)):
+        config: Config = dict(zip(("tile_m", "tile_n", "thread_m", "thread_n"), tile, strict=True))
+        config = {**config, "vector": min(4, tile[3]), "split_k": split, "band": 4}
+        is_large, b = tile[2] * tile[3] > 64, setting.problem.b
+        yield {
+            **config,
+            "tile_k": 8 if is_large else 16,
+            "stages": 1 if is_large else 2,
+            "pack_b": b.tensor.is_constant,
         }
-        shared: Config = {
-            "vector": min(4, thread_n),
-            "tile_k": 16,
-            "stages": 2,
-            "pack_b": setting.problem.b.tensor.is_constant,
-        }
-        yield {**config, **shared}
-        yield {**config, **shared, "loader": "async", "stages": 3}
+        yield {**config, "tile_k": 16, "loader": "async", "stages": 3, "pack_b": b.tensor.is_constant or b.run == 1}
 
 
 SIMT = Core("simt", lambda setting: not setting.device.is_cpu, _stages, _suggest)

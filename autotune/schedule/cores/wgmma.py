@@ -70,14 +70,17 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
 
 
 def _suggest(setting: Setting) -> Iterator[Config]:
-    tiles = ((64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (128, 256))
+    tiles = ((64, 32), (64, 64), (64, 128), (128, 32), (128, 64), (192, 64), (128, 128), (128, 192), (128, 256))
     for (tile_m, tile_n), layout in itertools.product(tiles, common.depth_layouts(setting.problem)):
-        base: Config = {"tile_m": tile_m, "tile_n": tile_n, "swizzle": 128, "depth_layout": layout, "band": 8}
-        base = {**base, "prefetch": 4, "overlap": "start"}
-        stage_kib = (tile_m + tile_n) // 8
-        for kib, split in itertools.product((80, 192), (1, 2, 4)):  # room for two blocks on a compute unit, or one
-            yield {**base, "stages": kib // stage_kib, "split_k": split}
-        yield {**base, "stages": 160 // stage_kib, "persistent": True, "multicast": "b" if tile_n > 128 else "none"}
+        boxes = 2 if tile_m + tile_n <= 128 else 1
+        base: Config = {"tile_m": tile_m, "tile_n": tile_n, "swizzle": 128, "boxes": boxes, "depth_layout": layout}
+        base = {**base, "group_rows": 128 if tile_n <= 64 else 64, "band": 8, "prefetch": 2, "overlap": "end"}
+        stage_kib = boxes * (min(tile_m, setting.problem.m) + tile_n) / 8
+        for multicast in ("none", "a", "b"):
+            for kib in (80, 200):  # room for two blocks on a compute unit, or one
+                yield {**base, "multicast": multicast, "stages": int(kib / stage_kib)}
+            yield {**base, "multicast": multicast, "stages": int(160 / stage_kib), "persistent": True}
+        yield from ({**base, "split_k": split, "stages": int(200 / stage_kib)} for split in (2, 4, 8))
 
 
 WGMMA = Core("wgmma", lambda setting: setting.device.has_wgmma and setting.suits_tensor_cores, _stages, _suggest)

@@ -1,0 +1,42 @@
+"""Runs a sample of every kind of CUDA kernel in one process, on buffers of their exact size.
+
+compute-sanitizer --tool memcheck --padding 256 python tests/run_under_sanitizer.py
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from helpers import COPIES, DEPTHWISE, PRODUCTS, WINOGRAD, random_configs
+from test_kernels_cuda import KINDS
+
+from autotune.language.reference import evaluate
+from autotune.ops.arrays import kind_of
+from autotune.ops.runner import Runner
+from autotune.runtime.targets import open_device, resolve
+
+device = open_device(resolve("cuda"))
+device._pool = None  # a pool's neighbouring allocations would hide an overrun
+awkward = [
+    *(
+        (f"{workload},dtype=float16", core)
+        for workload in PRODUCTS[::2]
+        for core in ("wgmma", "mma", "simt", "small_batch")
+    ),
+    *((workload, "conv2d_winograd") for workload in WINOGRAD),
+    *((workload, "conv2d_depthwise") for workload in DEPTHWISE),
+    *((workload, "contiguous") for workload in COPIES),
+]
+wanted = [(workload, pattern, {}) for workload, pattern in awkward] + [kind[:3] for kind in KINDS]
+plans = [
+    c.plan for workload, pattern, fixed in wanted for c in random_configs(workload, device.info, pattern, 1, **fixed)
+]
+programs = [plan.program() for plan in plans]
+with ThreadPoolExecutor() as threads:
+    list(threads.map(device.compile, (launch.source for program in programs for launch in program.launches)))
+for plan, program in zip(plans, programs, strict=True):
+    definition = plan.definition
+    inputs = definition.random_inputs(0)
+    x, want = inputs["x"], evaluate(definition.output, inputs)
+    got = Runner(device, program).run(kind_of(x), x, list(inputs.values()), want.shape, None)
+    assert np.abs(got.astype(np.float64) - want).max() <= definition.tolerance * np.abs(want).max()
+print(len(plans), "right")

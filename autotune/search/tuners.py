@@ -13,8 +13,14 @@ _NEIGHBOUR_SHARE = 0.45
 _GENERATIONS = 3
 _CHILDREN = 64
 _PARENTS = 16
-_PLAUSIBLE = 2.5  # a schedule gets first trials if its estimate is within this factor of the best
+_PLAUSIBLE = 2  # a schedule gets first trials if its estimate is within this factor of the best
 _FIRST_TRIALS = 3
+_TRIALS_OF_A_SHAPE = 2
+
+
+def _launch_shape(candidate: Candidate) -> object:
+    features = candidate.plan.features
+    return candidate.schedule, features["blocks"], features["threads"], features["registers"], features["cache_bytes"]
 
 
 class GridTuner:
@@ -27,6 +33,7 @@ class GridTuner:
         self._space, self._rng, self._model, self._hints = space, rng, model, hints
         self._grid = space.grid()
         self.seen: set[object] = set()
+        self._launched: Counter[object] = Counter()
 
     def propose(self, count: int, fastest: Sequence[Candidate]) -> list[Candidate]:
         """Configs never proposed before, the default first. Fewer than `count` means that none is left."""
@@ -42,6 +49,7 @@ class GridTuner:
             for candidate in candidates:
                 if candidate.key not in self.seen:
                     self.seen.add(candidate.key)
+                    self._launched[_launch_shape(candidate)] += 1
                     yield candidate
 
         return list(itertools.islice(unseen(), count))
@@ -105,15 +113,12 @@ class ModelTuner(RandomTuner):
         predicted = self._model.predict([candidate.plan for candidate in fresh])
         return [fresh[position] for position in sorted(range(len(fresh)), key=predicted.__getitem__)]
 
-    @staticmethod
-    def _varied(ranked: list[Candidate]) -> Iterator[Candidate]:
-        """In order, but with those that launch the same shape as a better one put last."""
-        shapes: set[object] = set()
+    def _varied(self, ranked: list[Candidate]) -> Iterator[Candidate]:
+        """In order, but last come those that launch the shape of a better one, or of several trials already."""
+        shapes = {shape for shape, count in self._launched.items() if count >= _TRIALS_OF_A_SHAPE}
         repeats = []
         for candidate in ranked:
-            features = candidate.plan.features
-            shape = (candidate.schedule, features["blocks"], features["threads"], features["registers"])
-            if shape in shapes:
+            if (shape := _launch_shape(candidate)) in shapes:
                 repeats.append(candidate)
             else:
                 shapes.add(shape)

@@ -93,7 +93,7 @@ class SpecializedWarps:
         for box in b.unrolled("box", s.boxes):
             number = b.index("box_number", (tile.split * s.steps + step) * s.boxes + box, s.total_boxes)
             inner, tap = number % s.boxes_per_tap * s.box_depth, number // s.boxes_per_tap
-            for ring, first in zip(self._rings, (tile.row * s.tile_m, tile.column * s.tile_n), strict=True):
+            for ring, first in zip(self._rings, (tile.row * s.row_pitch, tile.column * s.tile_n), strict=True):
                 within = self._rank % ring.sharers * ring.share
                 yield box, ring, within, [inner, first + within, tap, tile.batch]
 
@@ -135,7 +135,7 @@ class SpecializedWarps:
                 for part in b.unrolled("part", s.boxes * s.swizzle // 32):
                     slot, skip = stage * s.boxes + part // (s.swizzle // 32), part % (s.swizzle // 32) * 32
                     for i in b.unrolled("i", blocks):
-                        left = a.pointer(slot, group * s.group_rows + i * 64)
+                        left = a.pointer(slot, group * s.used_rows + i * 64)
                         b.emit(multiply(sums.pointer(i * per_block), left, right.pointer(slot, as_index(0)), skip))
                 b.emit(hopper.WGMMA_COMMIT())
                 if self._reuses_stages and s.steps > 1:

@@ -23,13 +23,16 @@ class Wgmma(WgmmaShape):
         require(not overruns, "a box would reach into the next group's channels")
         require(self.tile_m % (64 * self.groups) == 0, "a group's rows are not a multiple of 64")
         require(self.tile_n % (8 * self.splits * self.pair_m) == 0, "a block's columns are not a multiple of 8")
+        require(self.row_pitch % (8 * self.pair_n) == 0, "a block's share of the rows is not a multiple of 8")
         require(self.total_boxes % self.boxes == 0, "boxes that do not divide the depth")
         require((self.splits - 1) * self.steps < self.total_boxes // self.boxes, "a split with no work")
         require(self.stages > 1 or self.steps == 1, "one stage for several steps")
         require(self.persistent or self.stages <= self.steps, "more stages than steps")
         require(self.pair_m * self.pair_n <= 2, "multicast along both sides")
         require(self.splits == 1 or (self.cluster == self.splits and not self.persistent), "a split tile stands alone")
-        require(p.m > self.tile_m * (self.pair_m - 1) and p.n > self.tile_n * (self.pair_n - 1), "no tile to pair with")
+        require(
+            p.m > self.row_pitch * (self.pair_m - 1) and p.n > self.tile_n * (self.pair_n - 1), "no tile to pair with"
+        )
         require(not self.tma_store or tma.output_view(p), "TMA cannot describe the output")
 
     def profile(self, device: DeviceInfo) -> Profile:
@@ -42,7 +45,7 @@ class Wgmma(WgmmaShape):
         a_cost = 1.85 if view and view.window else 1  # TMA walks a window pixel by pixel
         loaded = boxes * self.swizzle * (a_cost * self.loaded_rows / self.pair_n + self.tile_n / self.pair_m)
         laps = self.steps / (self.stages - 1) if self.steps > self.stages else self.steps / self.stages
-        stored = min(p.m, self.tile_m) * self.tile_n * SIZES[p.output.dtype] * (2 if self.reads.streamed else 1)
+        stored = min(p.m, self.row_pitch) * self.tile_n * SIZES[p.output.dtype] * (2 if self.reads.streamed else 1)
         one_tile = Profile(
             blocks=tiles * self.cluster,
             threads=self.threads,

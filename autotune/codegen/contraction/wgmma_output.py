@@ -42,7 +42,7 @@ class GroupOutput:
         b, s = self._b, self._s
         view = tma.output_view(s.problem, None if action == "store" else self._streamed)
         assert view is not None
-        parameter = view.parameter(b, self._box_width, s.group_rows, is_operand=False)
+        parameter = view.parameter(b, self._box_width, s.used_rows, is_operand=False)
         row, column = self._origin(group, tile)
         for box in b.unrolled("box", self._width // self._box_width):
             first = box * self._box_width
@@ -52,7 +52,7 @@ class GroupOutput:
 
     def _origin(self, group: Index, tile: Tile) -> tuple[Index, Index]:
         s = self._s
-        return tile.row * s.tile_m + group * s.group_rows, tile.column * s.tile_n + tile.split * self._width
+        return tile.row * s.row_pitch + group * s.used_rows, tile.column * s.tile_n + tile.split * self._width
 
     def _staged_at(self, group: Index, row: Index, column: Index) -> Index:
         """TMA's swizzle: a 16-byte piece's place in its row is mixed with the number of its 128-byte line."""
@@ -85,7 +85,7 @@ class GroupOutput:
             with b.when(self._is_leader):
                 if s.persistent:
                     b.emit(hopper.AWAIT_STORES_READ())
-                b.emit(hopper.EXPECT_BYTES(self._arrived.pointer(group), s.group_rows * self._width * self._size))
+                b.emit(hopper.EXPECT_BYTES(self._arrived.pointer(group), s.used_rows * self._width * self._size))
                 self._copy("load", group, tile)
 
         def finish(sums: ir.Memory) -> None:
@@ -172,7 +172,8 @@ class GroupOutput:
             if s.tma_store:
                 b.store(self._staging, self._staged_at(group, row, column), ir.join([*pair]))
             else:
-                epilogue.store(first_row + row, first_column + column, ir.join([*pair]))
+                with b.when(below(row, s.used_rows)):
+                    epilogue.store(first_row + row, first_column + column, ir.join([*pair]))
         if s.tma_store:
             b.emit(hopper.PUBLISH_TO_TMA())
             self._sync(group)

@@ -47,6 +47,7 @@ class WgmmaShape:
     swizzle: int  # bytes of depth in one TMA box
     boxes: int  # of each operand in a step
     groups: int  # of 128 consumer threads, each with its own rows
+    used_rows: int  # of each group's; leaving some idle spreads the loads over more compute units
     stages: int
     splits: int  # blocks of a cluster that share the depth
     pair_m: int  # 2: a cluster of two tiles down, which share b
@@ -77,6 +78,10 @@ class WgmmaShape:
         return self.tile_m // self.groups
 
     @property
+    def row_pitch(self) -> int:
+        return self.groups * self.used_rows
+
+    @property
     def box_depth(self) -> int:
         return self.swizzle // self.problem.a.size
 
@@ -96,7 +101,7 @@ class WgmmaShape:
     @property
     def loaded_rows(self) -> int:
         """Rows beyond these multiply whatever follows in shared memory, and are never stored."""
-        return min(self.tile_m, round_up(self.problem.m, 8 * self.pair_n))
+        return min(self.row_pitch, round_up(self.problem.m, 8 * self.pair_n))
 
     def box_bytes(self, rows: int) -> int:
         return round_up(rows * self.swizzle, _SWIZZLE_PERIOD)
@@ -104,7 +109,7 @@ class WgmmaShape:
     @cached_property
     def order(self) -> TileOrder:
         """Of clusters."""
-        return TileOrder.of(self.problem, self.tile_m * self.pair_m, self.tile_n * self.pair_n, band=self.band)
+        return TileOrder.of(self.problem, self.row_pitch * self.pair_m, self.tile_n * self.pair_n, band=self.band)
 
     @cached_property
     def layout(self) -> SharedLayout:

@@ -21,6 +21,20 @@ def _has_views(problem: Contraction) -> bool:
     return bool(tma.operand_view(problem, problem.a) and tma.operand_view(problem, problem.b))
 
 
+def _fewest_rows(setting: Setting, rows: int, groups: int, width: int, pair_m: int, pair_n: int, splits: int) -> int:
+    """For a group, such that no compute unit gets more tiles than it would with all `rows`."""
+
+    def tiles_per_unit(used: int) -> int:
+        blocks = setting.tiles(used * groups * pair_m, width) * pair_m * pair_n * splits
+        return ceil_div(blocks, setting.device.compute_units)
+
+    fewer = (used for used in range(rows // 2 + 8, rows, 8) if used * groups % (8 * pair_n) == 0)
+    useful = (
+        used for used in fewer if used * groups < setting.problem.m and tiles_per_unit(used) == tiles_per_unit(rows)
+    )
+    return next(useful, rows)
+
+
 def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
     problem, device = common.choose_depth_layout(setting.problem, knobs, _has_views), setting.device
     inner_bytes = problem.a.depth[-1].extent * problem.a.size
@@ -43,8 +57,13 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
     multicast = knobs.choice("multicast", [name for name, ok in shareable.items() if ok] if splits == 1 else ["none"])
     persistent = knobs.choice("persistent", (False, True) if splits == 1 and tiles > device.compute_units else (False,))
 
+    pair_m, pair_n = 1 + (multicast == "b"), 1 + (multicast == "a")
+    used_rows = tile_m // groups
+    if (fewest := _fewest_rows(setting, used_rows, groups, tile_n * pair_n, pair_m, pair_n, splits)) < used_rows:
+        used_rows = fewest if knobs.choice("spread_rows", (False, True)) else used_rows
+
     steps = ceil_div(steps, splits)
-    fitting = device.shared_bytes // (boxes * swizzle * (min(tile_m, problem.m) + tile_n))
+    fitting = device.shared_bytes // (boxes * swizzle * (min(groups * used_rows, problem.m) + tile_n))
     stages = knobs.choice(
         "stages", [n for n in _STAGES if min(2, steps) <= n <= min(fitting, steps * (1 + 3 * persistent))]
     )
@@ -57,24 +76,38 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
         swizzle=swizzle,
         boxes=boxes,
         groups=groups,
+        used_rows=used_rows,
         stages=stages,
         splits=splits,
-        pair_m=2 if multicast == "b" else 1,
-        pair_n=2 if multicast == "a" else 1,
+        pair_m=pair_m,
+        pair_n=pair_n,
         persistent=persistent,
         tma_store=tma_store,
         prefetch=prefetch,
-        band=common.choose_band(setting, knobs, tile_m, tile_n),
+        band=common.choose_band(setting, knobs, groups * used_rows, tile_n),
     )
     return [*common.packing_stages(problem, device), core]
 
 
 def _suggest(setting: Setting) -> Iterator[Config]:
-    tiles = ((64, 32), (64, 64), (64, 128), (128, 32), (128, 64), (192, 64), (128, 128), (128, 192), (128, 256))
+    tiles = (
+        (64, 32),
+        (64, 64),
+        (64, 96),
+        (64, 128),
+        (128, 32),
+        (128, 64),
+        (192, 64),
+        (128, 128),
+        (128, 192),
+        (128, 256),
+        (256, 64),
+    )
     for (tile_m, tile_n), layout in itertools.product(tiles, common.depth_layouts(setting.problem)):
         boxes = 2 if tile_m + tile_n <= 128 else 1
         base: Config = {"tile_m": tile_m, "tile_n": tile_n, "swizzle": 128, "boxes": boxes, "depth_layout": layout}
         base = {**base, "group_rows": 128 if tile_n <= 64 else 64, "band": 8, "prefetch": 2, "overlap": "end"}
+        base = {**base, "spread_rows": True}
         stage_kib = boxes * (min(tile_m, setting.problem.m) + tile_n) / 8
         for multicast in ("none", "a", "b"):
             for kib in (80, 200):  # room for two blocks on a compute unit, or one

@@ -1,0 +1,147 @@
+"""The commands and whole runs, on the CPU device."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from helpers import CPU
+
+from autotune.cli import main
+from autotune.logs.files import read_logs
+
+DENSE = "dense:m=16,n=32,k=24,bias=true"
+COMMAND = [sys.executable, "-m", "autotune"]
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        return main(list(map(str, arguments))), *capsys.readouterr()
+
+    return run
+
+
+def test_tune_best_bench_and_apply_in_a_new_process(cli):
+    Path("layers.txt").write_text(f"# one layer\n{DENSE}\n")
+    status, out, err = cli("tune", "layers.txt", "--trials", 4, "--target", CPU)
+    assert status == 0
+    assert all(word in out for word in ("GFLOP/s", "over default", DENSE))
+    assert all(word in err for word in ("Tuning on opencl:", "best "))
+    [tuned] = json.loads(cli("tune", DENSE, "--trials", 4, "--target", CPU, "--json")[1])
+    assert tuned["trials"] == 4
+    assert tuned["gain"] >= 1
+
+    assert cli("best", "autotune.log", "-o", "compact.log")[0] == 0
+    [best] = json.loads(cli("best", "compact.log", "--json")[1])
+    assert (best["knobs"], best["confirmed"]) == (tuned["knobs"], True)
+    script = f"import autotune\nwith autotune.apply_best('compact.log', strict=True): print(autotune.explain({DENSE!r}, {CPU!r}).knobs)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == str(tuned["knobs"])
+
+    [row] = json.loads(cli("bench", DENSE, "--target", CPU, "--json")[1])
+    assert row["peer"] in ("numpy", "onnxruntime")
+    assert row["ratio"] == row["peer_seconds"] / row["tuned"]
+
+
+def test_tasks(cli):
+    assert cli("tasks", "Dense:k=1,n=2,m=3", "dense:m=3,n=2,k=1", DENSE)[:2] == (0, f"dense:m=3,n=2,k=1\n{DENSE}\n")
+
+
+def test_devices(cli):
+    rows = json.loads(cli("devices", "--json")[1])
+    assert {row["target"].partition(":")[0] for row in rows} == {"cuda", "opencl"}
+    assert all(row["device"] or row["note"] for row in rows)
+    assert "the default" in cli("devices")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["tasks", "dense:m=1,n=1,k=1,bais=true"], "did you mean 'bias'"),
+        (["tasks", "bad.txt"], "bad.txt:2: "),
+        (["tasks", "missing.txt"], "No such file"),
+        (["tasks", "."], "directory"),
+        (["tune"], "Missing argument"),
+        (["tune", DENSE, "--trails", "3"], "--trials"),
+        (["tune", DENSE, "--trials", "0"], "at least 1"),
+        (["tune", DENSE, "--time-budget", "soon"], "such as 90s"),
+        (["tune", DENSE, "--tuner", "xbg"], "did you mean 'xgb'"),
+        (["tune", DENSE, "--schedule", "dense.smit"], "did you mean 'dense.simt'"),
+        (["tune", DENSE, "--target", "opencl:99"], "no such device"),
+        (["tune", DENSE, "--log", "bad.txt"], "other than a tuning log"),
+        (["best", "missing.log"], "does not exist"),
+        (["bench", DENSE, "--log", "missing.log"], "does not exist"),
+        (["retune"], "No such command"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(cli, arguments, cause):
+    Path("bad.txt").write_text(f"{DENSE}\ndense:m=1\n")
+    status, out, err = cli(*arguments)
+    assert (status, out, len(err.splitlines())) == (2, "", 1)
+    assert cause in err
+
+
+def test_compacting_a_log_in_place_never_loses_unread_lines(cli):
+    Path("mixed.log").write_text('{"version": 7}\n')
+    assert cli("best", "mixed.log", "-o", "mixed.log")[0] == 2
+    assert Path("mixed.log").read_text() == '{"version": 7}\n'
+
+
+def test_no_valid_kernel_is_status_1_and_the_others_are_tuned(cli):
+    status, out, err = cli(
+        "tune", "contiguous:shape=8,perm=0", DENSE, "--knob", "unroll=1", "--trials", 1, "--target", CPU, "--json"
+    )
+    assert (status, [row["trials"] for row in json.loads(out)]) == (1, [0, 1])
+    assert "no knob named unroll" in err
+
+
+def test_a_script_with_no_main_guard():
+    Path("script.py").write_text(f"import autotune\nprint(autotune.tune([{DENSE!r}], {CPU!r}, trials=1)[0].trials)")
+    assert subprocess.check_output([sys.executable, "script.py"], text=True) == "1\n"
+
+
+def children_of(pid):
+    return [
+        int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
+    ]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_a_stopped_tuner_leaves_its_records_and_no_worker(sent, status):
+    arguments = ["tune", DENSE, "--trials", "1000000", "--target", CPU]
+    restore = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)  # noqa: E731
+    with subprocess.Popen(COMMAND + arguments, stderr=subprocess.PIPE, text=True, preexec_fn=restore) as tuner:
+        try:
+            wait_until(lambda: os.path.exists("autotune.log") and os.path.getsize("autotune.log"))
+            workers = children_of(tuner.pid)
+        finally:
+            tuner.send_signal(sent)
+        assert "Traceback" not in tuner.communicate()[1]
+    assert tuner.returncode == status
+    assert workers
+    wait_until(lambda: not any(map(is_running, workers)))
+    assert next(read_logs(["autotune.log"])).record.is_ok

@@ -44,7 +44,8 @@ def test_tune_best_bench_and_apply_in_a_new_process(cli):
     assert cli("best", "autotune.log", "-o", "compact.log")[0] == 0
     [best] = json.loads(cli("best", "compact.log", "--json")[1])
     assert (best["knobs"], best["confirmed"]) == (tuned["knobs"], True)
-    script = f"import autotune\nwith autotune.apply_best('compact.log', strict=True): print(autotune.explain({DENSE!r}, {CPU!r}).knobs)"
+    script = "import autotune\nwith autotune.apply_best('compact.log', strict=True):"
+    script += f"print(autotune.explain({DENSE!r}, {CPU!r}).knobs)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == str(tuned["knobs"])
 
     [row] = json.loads(cli("bench", DENSE, "--target", CPU, "--json")[1])

@@ -71,7 +71,8 @@ def test_a_package_imports_only_those_below_it():
 
 
 def test_using_operators_imports_no_heavy_library():
-    script = "import sys, autotune; autotune.explain('dense:m=1,n=1,k=1'); print({'xgboost', 'torch', 'cupy'} & set(sys.modules))"
+    script = "import sys, autotune; autotune.explain('dense:m=1,n=1,k=1');"
+    script += "print({'xgboost', 'torch', 'cupy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-W", "ignore", "-c", script], text=True) == "set()\n"
 
 

@@ -18,6 +18,12 @@ from autotune.spec.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from autotune import ops
+    from autotune.codegen.source import Source
+    from autotune.ops.dispatch import collect
+    from autotune.schedule.sketch.derive import sketch_rule
+    from autotune.schedule.template import template
+    from autotune.language.workload import workload
+    from autotune.language.functions import axis, cast, compute, cos, equal, erf, exp, external, log, max, maximum, min, minimum, rsqrt, sin, sqrt, sum, table, tanh, tensor, where
     from autotune.language.task import Task
     from autotune.ops.constant import constant
     from autotune.ops.dispatch import apply_best, explain, use_logs
@@ -42,6 +48,32 @@ __all__ = [
     "ops",
     "tune",
     "use_logs",
+    "Source",
+    "collect",
+    "sketch_rule",
+    "template",
+    "workload",
+    "axis",
+    "cast",
+    "compute",
+    "cos",
+    "equal",
+    "erf",
+    "exp",
+    "external",
+    "log",
+    "max",
+    "maximum",
+    "min",
+    "minimum",
+    "rsqrt",
+    "sin",
+    "sqrt",
+    "sum",
+    "table",
+    "tanh",
+    "tensor",
+    "where",
 ]
 
 # In a checkout, templates/ lies beside this package rather than inside it.
@@ -52,6 +84,11 @@ if (_checkout / "pyproject.toml").exists():
 # Imported on first use, so that worker processes and `--help` start fast.
 _HOMES = {
     "Task": "language.task",
+    "Source": "codegen.source",
+    "collect": "ops.dispatch",
+    "sketch_rule": "schedule.sketch.derive",
+    "template": "schedule.template",
+    "workload": "language.workload",
     "apply_best": "ops.dispatch",
     "build": "ops.kernel",
     "constant": "ops.constant",
@@ -64,9 +101,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "ops":
         return importlib.import_module("autotune.ops")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'autotune' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"autotune.{_HOMES[name]}"), name)
+    home = _HOMES.get(name, "language.functions")
+    value = globals()[name] = getattr(importlib.import_module(f"autotune.{home}"), name)
     return value
 
 

@@ -12,7 +12,6 @@ from autotune.logs.record import Record
 from autotune.measure.local import LocalMeasurer
 from autotune.measure.protocol import Measurement
 from autotune.runtime.targets import describe, resolve
-from autotune.schedule.registry import all_schedules
 from autotune.schedule.space import Space
 from autotune.search.problems import random_problem
 from autotune.spec.device import DeviceInfo
@@ -67,8 +66,7 @@ def as_gpu(info):
 
 
 def space_of(workload, device, pattern=None, **fixed):
-    schedules = pattern and [schedule for schedule in all_schedules() if schedule.matches(pattern)]
-    return Space(Task.parse(workload), device, schedules, fixed)
+    return Space(Task.parse(workload), device, [pattern] if pattern else (), fixed)
 
 
 def random_configs(workload, device, pattern, count, **fixed):
@@ -92,7 +90,7 @@ def failures(candidates, target):
 def record_of(workload, candidate, seconds=1e-3, status="ok", confirmed=False, device=None, time=None):
     measurement = Measurement(status, (seconds,) if status == "ok" else ())
     device = device or candidate.plan.device
-    record = Record.of(workload, device, candidate.schedule.name, candidate.knobs, measurement, confirmed)
+    record = Record.of(Task.parse(workload), device, candidate.schedule.name, candidate.knobs, measurement, confirmed)
     record.result.time = time or record.result.time
     return record
 

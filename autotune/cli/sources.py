@@ -1,6 +1,11 @@
 """From the command line's SOURCE arguments to tasks."""
 
+import importlib
 import os
+import runpy
+import sys
+import traceback
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -9,9 +14,30 @@ from autotune.spec.errors import WorkloadError
 from autotune.spec.text import numbered_lines
 
 
-def read_tasks(sources: Iterable[str]) -> list[Task]:
-    """The distinct ones, in order."""
-    return list(dict.fromkeys(task for source in sources for task in _tasks_of(source)))
+def count_tasks(sources: Iterable[str], imports: Iterable[str] | None = None) -> Counter[Task]:
+    """How often each is named, in order. `imports` are files or modules that define workloads and templates."""
+    for module in imports or ():
+        _import(module)
+    return Counter(task for source in sources for task in _tasks_of(source))
+
+
+def read_tasks(sources: Iterable[str], imports: Iterable[str] | None = None) -> list[Task]:
+    """The distinct ones."""
+    return list(count_tasks(sources, imports))
+
+
+def _import(module: str) -> None:
+    is_file = module.endswith(".py") or os.path.isfile(module)
+    sys.path.append(str(Path(module).resolve().parent) if is_file else os.getcwd())  # so that it finds its neighbours
+    try:
+        if is_file:
+            runpy.run_path(module, run_name=Path(module).stem)
+        else:
+            importlib.import_module(module)
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == module]
+        place = f"{module}:{lines[-1]}" if lines else module
+        raise WorkloadError(f"cannot import {place}: {type(error).__name__}: {error}") from None
 
 
 def _tasks_of(source: str) -> list[Task]:

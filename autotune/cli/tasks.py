@@ -1,8 +1,8 @@
-from autotune.cli.options import Sources
+from autotune.cli.options import Imports, Sources
 
 
-def tasks(sources: Sources) -> None:
+def tasks(sources: Sources, imports: Imports = None) -> None:
     """Print the distinct canonical workloads, one a line."""
     from autotune.cli.sources import read_tasks
 
-    print(*read_tasks(sources), sep="\n")
+    print(*read_tasks(sources, imports), sep="\n")

@@ -116,6 +116,8 @@ class Builder:
             yield
 
     def memory(self, tensor: Tensor) -> Memory:
+        if tensor.table:
+            return Memory(f"{tensor.name}table", ir.FLOAT, tensor.size, "table", entries=tuple(map(float, tensor.table)))
         return self._parameter(tensor, tensor.name, Memory(tensor.name, Type(tensor.dtype), tensor.size, "global"))
 
     def tensor_map(self, tensor: Tensor, recipe: TensorMap) -> Memory:
@@ -148,6 +150,8 @@ class Builder:
 
     def widest_access(self, memory: Memory, offset: Index, lanes: int) -> int:
         """How many of `lanes` elements one instruction may move. Only a CPU tolerates misalignment."""
+        if memory.space == "table":
+            return 1
         if self.device.is_cpu:
             return lanes
         return power_of_two_in(math.gcd(offset.divisor, lanes), ALIGNMENT // memory.element.nbytes)

@@ -2,12 +2,12 @@
 
 from autotune.codegen import ir, ptx
 from autotune.codegen.ir import Type
-from autotune.codegen.printer import OPERATORS, Printer
+from autotune.codegen.printer import COMPARISONS, OPERATORS, Printer
 from autotune.spec.dtypes import SIZES
 
 _WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
 _SHORT_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "uint8": "u8", "uint16": "u16", "uint32": "u32"}
-_FUNCTIONS = {"exp": "__expf", "tanh": "tanhf", "erf": "erff"}
+_FUNCTIONS = {"exp": "__expf"} | {op: f"{op}f" for op in ("tanh", "erf", "log", "sqrt", "rsqrt", "sin", "cos", "pow")}
 
 
 def _lanes_per_word(type: Type) -> int:
@@ -22,6 +22,7 @@ def _short_name(type: Type) -> str:
 class CudaPrinter(Printer):
     long = "long long"
     barrier = "__syncthreads();"
+    table = "__device__ const"
 
     def type(self, type: Type) -> str:
         if type.lanes == 1:
@@ -119,6 +120,10 @@ class CudaPrinter(Printer):
             function = self._intrinsic(ptx.FMA_HALF2)
         elif op in OPERATORS:
             return OPERATORS[op].format(*args)
+        elif op in COMPARISONS:
+            return f"({args[0]} {COMPARISONS[op]} {args[1]} ? 1.0f : 0.0f)"
+        elif op == "where":
+            return "({} != 0.0f ? {} : {})".format(*args)
         else:
             function = _FUNCTIONS.get(op) or self._intrinsic(ptx.extremum(op, self.device.has_mma))
         return f"{function}({', '.join(args)})"

@@ -29,8 +29,9 @@ class Memory:
     name: str
     element: Type
     size: int
-    space: OneOf["global", "shared", "private", "tensor_map"]
+    space: OneOf["global", "shared", "private", "table", "tensor_map"]
     byte_offset: int = 0  # within the block's shared memory
+    entries: tuple[float, ...] = ()  # of a table
 
     def __getitem__(self, index: IndexLike) -> Load:
         return Load(self, as_index(index), self.element)
@@ -94,11 +95,20 @@ class Lane:
 
 @dataclass(frozen=True)
 class Guarded:
-    """`value` where the guard holds. Elsewhere zero, and `value` is not evaluated."""
+    """`value` where the guard holds. Elsewhere `otherwise`, and `value` is not evaluated."""
 
     guard: Guard
     value: Value
     type: Type
+    otherwise: float = 0
+
+
+@dataclass(frozen=True)
+class Count:
+    """An index as a float."""
+
+    index: Index
+    type: Type = FLOAT
 
 
 @dataclass(frozen=True)
@@ -108,7 +118,7 @@ class Invoke:
     type: Type
 
 
-Value: TypeAlias = Literal | Name | Load | Apply | Lane | Guarded | Invoke
+Value: TypeAlias = Literal | Name | Load | Apply | Lane | Guarded | Count | Invoke
 Argument: TypeAlias = Value | Index | int | Guard | Pointer
 
 
@@ -208,7 +218,7 @@ def cast(value: Value, dtype: str) -> Value:
     return Apply("cast", (value,), Type(dtype, value.type.lanes))
 
 
-def guarded(guard: Guard, value: Value) -> Value:
+def guarded(guard: Guard, value: Value, otherwise: float = 0) -> Value:
     if guard == NEVER:
-        return Literal(0, value.type)
-    return value if guard == ALWAYS else Guarded(guard, value, value.type)
+        return Literal(otherwise, value.type)
+    return value if guard == ALWAYS else Guarded(guard, value, value.type, otherwise)

@@ -5,18 +5,22 @@ its loads and partial results. An index that holds the lane variable stands for 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TypeGuard
 
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
-from autotune.codegen.index import ALWAYS, NEVER, Atom, Guard, Index, as_index, below, flatten, inside, unflatten
+from autotune.codegen.index import ALWAYS, NEVER, Atom, Guard, Index, as_index, below, flatten, inside, minimum, unflatten
 from autotune.codegen.ir import Memory, Value
-from autotune.language.expr import Access, Axis, Call, Const, Expr, Sum
+from autotune.language.expr import Access, Axis, Call, Const, Expr, Reduce
+from autotune.language.tables import table_factor
 from autotune.spec.dtypes import FLOATS
 
 Point = dict[Axis, Index]
+
+IDENTITIES = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
 
 
 def lane_index(lanes: int) -> Index:
@@ -43,6 +47,8 @@ def lower_index(expr: Expr, point: Point) -> Index:
         return (left + right if expr.op == "add" else left - right).recombined()
     if expr.op == "mul":
         return right * left.constant if right.terms else left * right.constant
+    if expr.op in ("minimum", "maximum"):
+        return minimum(left, right) if expr.op == "minimum" else minimum(left * -1, right * -1) * -1
     return left // right.constant if expr.op == "floordiv" else left % right.constant
 
 
@@ -57,6 +63,14 @@ def locate(access: Access, point: Point) -> tuple[Index, Guard]:
 
 def _is_product(expr: Expr) -> TypeGuard[Call]:
     return isinstance(expr, Call) and expr.op == "mul"
+
+
+def _operation(op: str, *args: Value) -> Value:
+    if op.startswith("as_"):
+        return ir.cast(ir.cast(args[0], op.removeprefix("as_")), "float32")
+    if op == "not":
+        return ir.apply("sub", ir.Literal(1), *args)
+    return ir.apply({"and": "mul", "or": "maximum"}.get(op, op), *args)
 
 
 class Lowering:
@@ -77,7 +91,7 @@ class Lowering:
         """
         self._b = builder
         self._lanes = lanes
-        self._given = given or {}
+        self._given = {} if given is None else given
         self._widen = widen
         self._rolled_axes = rolled_axes
         self._sum_dtype = sum_dtype
@@ -96,13 +110,30 @@ class Lowering:
     def _node(self, expr: Expr, points: list[Point], dtype: str) -> list[Value]:
         if isinstance(expr, Const):
             return [ir.Literal(expr.value)] * len(points)
+        if expr.is_index:
+            return [self._count(lower_index(expr, point)) for point in points]
         if isinstance(expr, Access):
             return [self.read(expr, point, dtype if expr.tensor.dtype in FLOATS else None) for point in points]
-        if isinstance(expr, Sum):
+        if isinstance(expr, Reduce):
             return self._sum(expr, points)
         assert isinstance(expr, Call)
-        columns = [self.values(arg, points) for arg in expr.args]
-        return [self._b.let("value", ir.apply(expr.op, *args)) for args in zip(*columns, strict=True)]
+        args = expr.args
+        if expr.op in ("less", "equal") and all(arg.is_index for arg in args):
+            args = (args[0] - args[1], Const(0))  # exact also where a float cannot hold each side
+        columns = [self.values(arg, points) for arg in args]
+        return [self._b.let("value", _operation(expr.op, *values)) for values in zip(*columns, strict=True)]
+
+    def _count(self, index: Index) -> Value:
+        lane = _lane(self._lanes)
+        lanes = range(1 if index.step(lane) == 0 else self._lanes)
+        return self._b.let("count", ir.join([ir.Count(index.at(lane, i)) for i in lanes]))
+
+    def masked(self, value: Value, guard: Guard, otherwise: float) -> Value:
+        """A whole vector, with `otherwise` in the lanes where the guard fails."""
+        lane = _lane(self._lanes)
+        if not guard.uses(lane):
+            return ir.guarded(guard, ir.splat(value, self._lanes), otherwise)
+        return ir.join([ir.guarded(guard.at(lane, i), ir.lane(value, i), otherwise) for i in range(self._lanes)])
 
     def read(self, access: Access, point: Point, dtype: str | None = None, guard: Guard = ALWAYS) -> Value:
         """A vector, or a scalar where all lanes are the same element."""
@@ -120,7 +151,7 @@ class Lowering:
 
     def _scalar(self, memory: Memory, offset: Index, guard: Guard, dtype: str) -> Value:
         # An aligned vector around an element lies inside a tensor whose size is a multiple of its width.
-        width = self._widen
+        width = 1 if memory.space == "table" else self._widen
         while memory.size % width or (offset - offset.constant).divisor % width:
             width //= 2
         position = offset.constant % width
@@ -147,19 +178,20 @@ class Lowering:
             with b.when(guard.at(lane, i)):
                 b.store(memory, offset.at(lane, i), ir.lane(value, i))
 
-    def _sum(self, node: Sum, points: list[Point]) -> list[Value]:
+    def _sum(self, node: Reduce, points: list[Point]) -> list[Value]:
         b = self._b
-        if _is_product(node.body) and isinstance(factor := node.body.args[0], Access) and factor.tensor.table:
-            return [self._table_sum(node.axes, factor, node.body.args[1], point) for point in points]
-        dtype = self._sum_dtype if _is_product(node.body) and self._lanes > 1 else "float32"
-        sums = [b.variable("sum", ir.Literal(0, ir.Type(dtype, self._lanes))) for _ in points]
+        if (factor := table_factor(node)) and all(_is_known(factor, node.axes, point) for point in points):
+            return [self._table_sum(node.axes, factor, node.body.children[1], point) for point in points]
+        product = node.body if node.op == "add" and _is_product(node.body) else None
+        dtype = self._sum_dtype if product and self._lanes > 1 else "float32"
+        sums = [b.variable("sum", ir.Literal(IDENTITIES[node.op], ir.Type(dtype, self._lanes))) for _ in points]
         rolled, unrolled = node.axes[: self._rolled_axes], node.axes[self._rolled_axes :]
         with ExitStack() as loops:
             outer = {axis: loops.enter_context(b.loop(axis.name, axis.extent, unroll=1)) for axis in rolled}
             inner = Lowering(b, self._lanes, widen=self._widen)
             for step in _all_points(unrolled):
                 at = [point | outer | step for point in points]
-                op, factors = ("fma", node.body.args) if _is_product(node.body) else ("add", (node.body,))
+                op, factors = ("fma", product.args) if product else (node.op, (node.body,))
                 for total, *args in zip(sums, *(inner.values(part, at, dtype) for part in factors), strict=True):
                     b.assign(total, ir.apply(op, *args, total))
         return [b.let("sum", ir.cast(total, "float32")) for total in sums]
@@ -169,9 +201,8 @@ class Lowering:
         assert factor.tensor.table
         terms = []
         for step in _all_points(axes):
-            row, column = (lower_index(index, point | step) for index in factor.indices)
-            assert not row.terms and not column.terms, "a tile must unroll the axes that index a table"
-            if coefficient := factor.tensor.table[row.constant][column.constant]:
+            offset, exists = locate(factor, point | step)
+            if exists == ALWAYS and (coefficient := factor.tensor.table[offset.constant]):
                 terms.append((coefficient, self.values(operand, [point | step])[0]))
         terms.sort(key=lambda term: term[0] != 1)
         total: Value | None = None
@@ -187,6 +218,11 @@ class Lowering:
         if (total,) not in self._values:
             self._values[total,] = self._b.let("combined", total)
         return self._values[total,]
+
+
+def _is_known(factor: Access, axes: tuple[Axis, ...], point: Point) -> bool:
+    """Whether the tile has unrolled the axes that index a table."""
+    return not any(lower_index(index, point | dict.fromkeys(axes, as_index(0))).terms for index in factor.indices)
 
 
 def _all_points(axes: Sequence[Axis]) -> list[Point]:

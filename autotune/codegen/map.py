@@ -12,7 +12,7 @@ from autotune.codegen.builder import Builder
 from autotune.codegen.index import Index, below, inside, unflatten
 from autotune.codegen.lowering import Lowering, in_vectors, lane_index
 from autotune.codegen.profile import Profile, require
-from autotune.language.expr import Access, Axis, Call, Expr, Sum, Tensor, accesses, volume
+from autotune.language.expr import Access, Axis, Call, Expr, Tensor, accesses, reductions, volume
 from autotune.language.linear import linear
 from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import SIZES
@@ -21,7 +21,7 @@ from autotune.spec.integers import ceil_div, round_up
 _MOST_UNROLLED = 4096  # scalar operations; beyond it, compiling takes seconds
 
 
-def _last_long_axis(tensor: Tensor) -> int:
+def last_long_axis(tensor: Tensor) -> int:
     return max((axis for axis, extent in enumerate(tensor.shape) if extent > 1), default=len(tensor.shape) - 1)
 
 
@@ -38,7 +38,7 @@ class Map:
 
     @property
     def _along(self) -> int:
-        return _last_long_axis(self.output) if self.vector_along is None else self.vector_along
+        return last_long_axis(self.output) if self.vector_along is None else self.vector_along
 
     @property
     def _counts(self) -> list[int]:
@@ -124,7 +124,7 @@ class Map:
 def _work(output: Tensor, tile: tuple[int, ...], rolled_axes: int) -> tuple[int, int, int]:
     """For one tile: the scalar operations run, those written out in the code, and the bytes loaded."""
     assert output.body is not None
-    sums = [node for node in output.body.walk() if isinstance(node, Sum)]
+    sums = reductions(output.body)[::-1]
     spans = dict(zip(output.axes, tile, strict=True)) | {axis: axis.extent for node in sums for axis in node.axes}
     arithmetic = sum(isinstance(node, Call) for node in output.body.walk(sums[0] if sums else None))
     elements, rolled = math.prod(tile), volume(sums[0].axes[:rolled_axes]) if sums else 1
@@ -147,7 +147,7 @@ def _distinct(index: Expr, spans: dict[Axis, int]) -> int:
 @lru_cache(maxsize=1024)
 def plain_map(output: Tensor, device: DeviceInfo, turned_axis: int | None = None) -> Map:
     """A sound config for a stage that has no knobs. A transposing one reads along `turned_axis`."""
-    along = _last_long_axis(output)
+    along = last_long_axis(output)
     lanes = device.vector_lanes if device.is_cpu else 16 // SIZES[output.dtype]
     tile, patch = [1] * len(output.shape), [1] * len(output.shape)
     turned = turned_axis is not None and turned_axis != along

@@ -5,7 +5,7 @@ Built-in functions are avoided where an operator does the same, because PoCL doe
 
 from autotune.codegen import ir
 from autotune.codegen.ir import Type
-from autotune.codegen.printer import OPERATORS, Printer
+from autotune.codegen.printer import COMPARISONS, OPERATORS, Printer
 
 _SCALARS = {"float32": "float", "uint32": "uint", "uint8": "uchar"}  # other types are carried as their 16 bits
 _SPACES = {"global": "__global ", "shared": "__local ", "private": ""}
@@ -18,6 +18,7 @@ def _suffix(type: Type) -> str:
 class OpenCLPrinter(Printer):
     long = "long"
     barrier = "barrier(CLK_LOCAL_MEM_FENCE);"
+    table = "__constant"
 
     def type(self, type: Type) -> str:
         return _SCALARS.get(type.dtype, "ushort") + _suffix(type)
@@ -72,6 +73,10 @@ class OpenCLPrinter(Printer):
     def arithmetic(self, op: str, type: Type, args: list[str]) -> str:
         if op in OPERATORS:
             return OPERATORS[op].format(*args)
+        if op in COMPARISONS:
+            return f"({args[0]} {COMPARISONS[op]} {args[1]} ? ({self.type(type)})(1.0f) : ({self.type(type)})(0.0f))"
+        if op == "where":
+            return "({} != 0.0f ? {} : {})".format(*args)
         if op in ("even", "odd"):  # those lanes of the first vector, then of the second
             return self.join(type, [f"{arg}.{op}" for arg in args])
         if op in ("maximum", "minimum"):  # unlike fmax and fmin, these keep a NaN

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Protocol
 
-from autotune.codegen.builder import Builder
 from autotune.codegen.profile import Profile
 from autotune.language.definition import Definition
 from autotune.language.expr import Tensor
@@ -16,6 +15,14 @@ from autotune.spec.program import Buffer, Launch, Program, Role
 OVERLAPS = ("exit", "start", "end")
 
 _ROOFLINE_TERMS = ("arithmetic", "cache", "memory", "latency")
+
+
+class Emitted(Protocol):
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that the kernel reads or writes."""
+
+    def launch(self) -> Launch: ...
 
 
 class Stage(Protocol):
@@ -29,7 +36,7 @@ class Stage(Protocol):
     def profile(self, device: DeviceInfo) -> Profile:
         """Raises `Illegal` where the stage cannot be generated."""
 
-    def emit(self, device: DeviceInfo, overlap: str | None) -> Builder: ...
+    def emit(self, device: DeviceInfo, overlap: str | None) -> Emitted: ...
 
 
 class Plan:
@@ -73,7 +80,7 @@ class Plan:
 
     def program(self) -> Program:
         definition = self.definition
-        tensors = {tensor.name: tensor for tensor in (*definition.inputs, definition.output)}
+        tensors = {tensor.name: tensor for tensor in definition.inputs + definition.outputs}
         prepare: list[Launch] = []
         run: list[Launch] = []
         for stage in self.stages:
@@ -87,7 +94,7 @@ class Plan:
         return Program(tuple(buffers), tuple(prepare), tuple(run))
 
     def _role(self, tensor: Tensor) -> Role:
-        if tensor.name == self.definition.output.name:
+        if any(tensor.name == output.name for output in self.definition.outputs):
             return "output"
         if tensor.body is None:
             return "constant" if tensor.is_constant else "input"

@@ -1,5 +1,6 @@
 """Prints the IR as C. What CUDA and OpenCL spell differently is left to a dialect."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
@@ -9,6 +10,9 @@ from autotune.codegen.ir import Type, Value
 from autotune.spec.device import DeviceInfo
 
 OPERATORS = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "fma": "{} * {} + {}"}
+# A condition is 1 or 0, so it can also be a factor.
+COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "=="}
+_LARGEST_FLOAT = 3.4028235e38
 _INTEGER_OPERATORS = {"div": "/", "mod": "%", "xor": "^"}
 
 
@@ -21,6 +25,7 @@ def needs_64_bits(index: Index) -> bool:
 class Printer(ABC):
     long: str
     barrier: str
+    table: str
 
     def __init__(self, device: DeviceInfo) -> None:
         self.device = device
@@ -124,18 +129,23 @@ class Printer(ABC):
     def value(self, value: Value) -> str:
         match value:
             case ir.Literal(number, type):
-                scalar = f"{float(number)!r}f" if type.dtype == "float32" else str(int(number))
+                scalar = self._float(number) if type.dtype == "float32" else str(int(number))
                 return self.join(type, [scalar] * type.lanes) if type.lanes > 1 else scalar
             case ir.Name(name):
                 return name
             case ir.Load(memory, index, type):
+                if memory.space == "table":
+                    entries = ", ".join(map(self._float, memory.entries))
+                    self.definitions[memory.name] = f"{self.table} float {memory.name}[] = {{{entries}}};"
                 if type == memory.element:
                     return f"{memory.name}[{self.index(index)}]"
                 return f"*({self.vector_pointer(value)})&{memory.name}[{self.index(index)}]"
             case ir.Lane(vector, position):
                 return self.lane(self._operand(vector), vector.type, position)
-            case ir.Guarded(guard, inner, type):
-                return f"{self.guard(guard)} ? {self.value(inner)} : {self.value(ir.Literal(0, type))}"
+            case ir.Count(index):
+                return f"(float)({self.index(index)})"
+            case ir.Guarded(guard, inner, type, otherwise):
+                return f"{self.guard(guard)} ? {self.value(inner)} : {self.value(ir.Literal(otherwise, type))}"
             case ir.Invoke(function, args):
                 self.definitions.setdefault(function.name, function.definition)
                 return f"{function.name}({', '.join(map(self._argument, args))})"
@@ -144,6 +154,12 @@ class Printer(ABC):
             case ir.Apply("cast", (source,), type):
                 return self.cast(self.value(source), source.type, type)
         return self.arithmetic(value.op, value.type, [self._operand(arg) for arg in value.args])
+
+    @staticmethod
+    def _float(number: float) -> str:
+        if abs(number) <= _LARGEST_FLOAT:
+            return f"{float(number)!r}f"
+        return f"({0 if math.isnan(number) else math.copysign(1, number):.1f}f / 0.0f)"
 
     def _operand(self, value: Value) -> str:
         text = self.value(value)

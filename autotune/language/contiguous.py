@@ -77,7 +77,7 @@ def _define(values: Values) -> Definition:
         steps = (index * stride for index, (_, stride) in zip(indices, axes, strict=True))
         return source[sum(steps, as_expr(first // word))]
 
-    return Definition((source,), compute("out", [length for length, _ in axes], source.dtype, element))
+    return Definition((source,), (compute("out", [length for length, _ in axes], source.dtype, element),))
 
 
 _KEYS = {

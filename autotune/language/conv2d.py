@@ -2,7 +2,7 @@
 
 from autotune.language import keys, tail
 from autotune.language.definition import Definition
-from autotune.language.expr import Axis, Sum, Tensor, total
+from autotune.language.expr import Axis, Reduce, Tensor, total
 from autotune.language.keys import Key, Operator, Values
 from autotune.spec.integers import ceil_div
 
@@ -57,7 +57,7 @@ def _define(values: Values) -> Definition:
     size = output_size(values)
 
     # Channels are split by group so that every index is linear.
-    def product(x: Tensor, w: Tensor, image: Axis, row: Axis, column: Axis, group: Axis, channel: Axis) -> Sum:
+    def product(x: Tensor, w: Tensor, image: Axis, row: Axis, column: Axis, group: Axis, channel: Axis) -> Reduce:
         r, s, c = Axis(kernel[0], "tap_y"), Axis(kernel[1], "tap_x"), Axis(ci // groups, "channel")
         from_row = row * stride[0] + r * dilation[0] - pad[0]
         from_column = column * stride[1] + s * dilation[1] - pad[1]

@@ -1,7 +1,7 @@
 """The keys of a workload string, and how their values are spelled."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +19,13 @@ class Key:
     spell: Callable[[Any], str] = str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operator:
     name: str
     keys: Mapping[str, Key]
     normalize: Callable[[Values], None]  # checks the values together and leaves one spelling of each computation
     define: Callable[[Values], Definition]
+    respell: Callable[[str], str] = str  # rewrites the settings before they are parsed
 
 
 def integers(text: str, least: int | None) -> tuple[int, ...]:
@@ -37,7 +38,7 @@ def integers(text: str, least: int | None) -> tuple[int, ...]:
     return values
 
 
-def joined(values: tuple[int, ...]) -> str:
+def joined(values: Sequence[int]) -> str:
     return "x".join(map(str, values))
 
 

@@ -30,7 +30,7 @@ ZERO = Linear({}, 0)
 
 def linear(expr: Expr) -> Linear | None:
     if isinstance(expr, Const):
-        return Linear({}, int(expr.value))
+        return Linear({}, expr.value) if isinstance(expr.value, int) else None
     if isinstance(expr, Axis):
         return Linear({expr: 1}, 0)
     if not isinstance(expr, Call) or expr.op not in ("add", "sub", "mul"):

@@ -2,7 +2,7 @@
 
 from autotune.language import keys, tail
 from autotune.language.definition import Definition
-from autotune.language.expr import Axis, Sum, Tensor, total
+from autotune.language.expr import Axis, Reduce, Tensor, total
 from autotune.language.keys import Operator, Values
 
 
@@ -10,7 +10,7 @@ def _define(values: Values) -> Definition:
     batch = (values["b"],) if "b" in values else ()
     m, n, k = values["m"], values["n"], values["k"]
 
-    def product(x: Tensor, w: Tensor, *axes: Axis) -> Sum:
+    def product(x: Tensor, w: Tensor, *axes: Axis) -> Reduce:
         *leading, row, column = axes
         depth = Axis(k, "k")
         return total(x[*leading, row, depth] * w[*leading, column, depth], depth)

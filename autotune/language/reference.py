@@ -1,16 +1,17 @@
 """Evaluates a definition with NumPy in float64. It shares no code with the generator."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from autotune.language.expr import Access, Axis, Call, Const, Expr, Sum, Tensor, volume
+from autotune.language.expr import Access, Axis, Call, Const, Expr, External, Reduce, Tensor, operands, volume
 from autotune.language.linear import address, linear_indices
 from autotune.spec.dtypes import FLOATS
+from autotune.spec.errors import WorkloadError
 
 Array = NDArray[Any]
 Ranges = dict[Axis, range]  # the array for an expression has one dimension for each entry, in order
@@ -40,13 +41,36 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "exp": np.exp,
     "tanh": np.tanh,
     "erf": _erf,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sin": np.sin,
+    "cos": np.cos,
+    "pow": np.float_power,
+    "less": lambda a, b: 1.0 * (a < b),
+    "less_equal": lambda a, b: 1.0 * (a <= b),
+    "equal": lambda a, b: 1.0 * (a == b),
+    "and": np.multiply,
+    "or": np.maximum,
+    "not": lambda a: 1 - a,
+    "where": np.where,
+    **{f"as_{dtype}": lambda x: x * 1.0 for dtype in FLOATS},  # its rounding counts against the tolerance
 }
 
 
 def evaluate(tensor: Tensor, inputs: Mapping[str, Array]) -> Array:
     """The values of `tensor`: float64 for floating-point types, unchanged bits otherwise."""
+    return evaluate_all([tensor], inputs)[0]
+
+
+def evaluate_all(tensors: Sequence[Tensor], inputs: Mapping[str, Array]) -> list[Array]:
     with np.errstate(all="ignore"):
-        return _Evaluator(inputs).values(tensor)
+        return list(map(_Evaluator(inputs).values, tensors))
+
+
+def values_over(expr: Expr, axes: Sequence[Axis]) -> Array:
+    """An expression of axes alone, with a dimension for each of `axes`."""
+    return _Evaluator({})._value(expr, {axis: range(axis.extent) for axis in axes}, {})
 
 
 class _Evaluator:
@@ -63,13 +87,21 @@ class _Evaluator:
     def _compute(self, tensor: Tensor) -> Array:
         dtype = np.float64 if tensor.dtype in FLOATS else tensor.dtype
         if tensor.table is not None:
-            return np.array(tensor.table, dtype)
+            return np.array(tensor.table, dtype).reshape(tensor.shape)
+        if isinstance(tensor.body, External):
+            return self._external(tensor, tensor.body)
         if tensor.body is None:
             return np.ascontiguousarray(self._inputs[tensor.name], dtype).reshape(tensor.shape)
         result = np.empty(tensor.shape, dtype)
         for ranges in _chunks(tensor.body, {axis: range(axis.extent) for axis in tensor.axes}):
             result[tuple(slice(r.start, r.stop) for r in ranges.values())] = self._value(tensor.body, ranges, {})
         return result
+
+    def _external(self, tensor: Tensor, node: External) -> Array:
+        result = np.asarray(node.function(*(self.values(each).copy() for each in node.arguments)), np.float64)
+        if result.shape != tensor.shape and (result.shape, tensor.shape) != ((), (1,)):
+            raise WorkloadError(f"the function for {tensor.label} gives shape {result.shape}, not {tensor.shape}")
+        return result.reshape(tensor.shape)
 
     def _value(self, expr: Expr, ranges: Ranges, known: dict[Expr, Array]) -> Array:
         if expr not in known:
@@ -83,8 +115,8 @@ class _Evaluator:
             return np.array(ranges[expr]).reshape([-1 if axis is expr else 1 for axis in ranges])
         if isinstance(expr, Call):
             return _FUNCTIONS[expr.op](*(self._value(arg, ranges, known) for arg in expr.args))
-        if isinstance(expr, Sum):
-            return self._sum(expr, ranges)
+        if isinstance(expr, Reduce):
+            return self._sum(expr, ranges) if expr.op == "add" else self._extremum(expr, ranges)
         assert isinstance(expr, Access)
         view = self._strided_view(expr)
         if view is None:
@@ -119,27 +151,31 @@ class _Evaluator:
             valid = valid & (self._value(expr, ranges, known) < limit)
         return np.where(valid, data[tuple(indices)], 0)
 
-    def _sum(self, node: Sum, ranges: Ranges) -> Array:
+    def _extremum(self, node: Reduce, ranges: Ranges) -> Array:
+        values = self._value(node.body, ranges | {axis: range(axis.extent) for axis in node.axes}, {})
+        return (np.max if node.op == "maximum" else np.min)(values, tuple(range(len(ranges), values.ndim)))
+
+    def _sum(self, node: Reduce, ranges: Ranges) -> Array:
         inner = ranges | {axis: range(axis.extent) for axis in node.axes}
-        operands: list[Any] = []
+        arrays: list[Any] = []
         lengths = [1] * len(inner)
-        for factor in _factors(node.body):
-            value = self._value(factor, inner, {})
-            operands += [value.squeeze(), [dim for dim, length in enumerate(value.shape) if length > 1]]
+        for factor in _factors(node):
+            value = self._value(factor, inner, {}).astype(np.float64, copy=False)
+            arrays += [value.squeeze(), [dim for dim, length in enumerate(value.shape) if length > 1]]
             lengths = list(map(max, lengths, value.shape))
         kept = lengths[: len(ranges)]
-        result = np.einsum(*operands, [dim for dim, length in enumerate(kept) if length > 1], optimize=True)
+        result = np.einsum(*arrays, [dim for dim, length in enumerate(kept) if length > 1], optimize=True)
         repeats = node.length // math.prod(lengths[len(ranges) :])  # summed axes that the body does not use
         return result.reshape(kept) * repeats if repeats > 1 else result.reshape(kept)
 
 
-def _factors(expr: Expr) -> tuple[Expr, ...]:
-    return expr.args if isinstance(expr, Call) and expr.op == "mul" else (expr,)
+def _factors(node: Reduce) -> list[Expr]:
+    return operands(node.body, "mul") if node.op == "add" else [node.body]
 
 
 def _chunks(body: Expr, ranges: Ranges) -> Iterator[Ranges]:
     """Halves the ranges until no array that `body` needs is large."""
-    factors = [factor for node in body.walk() if isinstance(node, Sum) for factor in _factors(node.body)]
+    factors = [factor for node in body.walk() if isinstance(node, Reduce) for factor in _factors(node)]
 
     def elements(axes: tuple[Axis, ...]) -> int:
         summed = volume([axis for axis in axes if axis not in ranges])

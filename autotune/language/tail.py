@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from autotune.language import keys
 from autotune.language.definition import Definition, weight_scale
-from autotune.language.expr import Axis, Expr, Sum, Tensor, call, compute, tensor
+from autotune.language.expr import Axis, Expr, Reduce, Tensor, call, compute, tensor
 from autotune.language.keys import Key, Values
 from autotune.spec.dtypes import FLOATS
 
@@ -55,7 +55,7 @@ def define(
     x_shape: tuple[int, ...],
     w_shape: tuple[int, ...],
     shape: tuple[int, ...],
-    product: Callable[..., Sum],
+    product: Callable[..., Reduce],
     channel_axes: int = 1,
     shapes: dict[str, tuple[int, ...]] | None = None,
 ) -> Definition:
@@ -78,4 +78,4 @@ def define(
     output = compute("out", shape, dtype, lambda *axes: tail(product(x, w, *axes), *axes))
     inputs: tuple[Tensor, ...] = tuple(given for given in (x, w, bias, residual) if given)
     scales = {"w": weight_scale(product(x, w, *output.axes).length)}
-    return Definition(inputs, output, values["precision"], shapes or {}, scales, tail)
+    return Definition(inputs, (output,), values["precision"], shapes or {}, scales, tail)

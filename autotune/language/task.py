@@ -1,16 +1,19 @@
 """A task: one computation, named by its canonical workload string."""
 
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Any
 
 from autotune.language.contiguous import CONTIGUOUS
 from autotune.language.conv2d import CONV2D
 from autotune.language.definition import Definition
-from autotune.language.keys import REQUIRED, Operator, Values
+from autotune.language.einsum import EINSUM
+from autotune.language.keys import REQUIRED, Operator, Values, joined
 from autotune.language.matmul import BATCH_MATMUL, DENSE
 from autotune.spec.errors import WorkloadError, suggestion
 
-OPERATORS = {operator.name: operator for operator in (DENSE, BATCH_MATMUL, CONV2D, CONTIGUOUS)}
+OPERATORS = {operator.name: operator for operator in (DENSE, BATCH_MATMUL, CONV2D, CONTIGUOUS, EINSUM)}
+_BUILT_IN = frozenset(OPERATORS)
 
 
 class Task:
@@ -36,6 +39,11 @@ class Task:
     def op(self) -> str:
         return self._operator.name
 
+    @property
+    def digest(self) -> str:
+        """Of a user's definition. Empty for a built-in operator."""
+        return "" if self.op in _BUILT_IN else self.definition.digest
+
     @cached_property
     def definition(self) -> Definition:
         return self._operator.define(self.values)
@@ -53,13 +61,30 @@ class Task:
         return f"Task.parse({self._text!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Task) and self._text == other._text
+        return isinstance(other, Task) and (self._text, self._operator) == (other._text, other._operator)
 
     def __hash__(self) -> int:
         return hash(self._text)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Task.parse, (self._text,)
+
+
+def register(operator: Operator) -> None:
+    """A user's operator replaces an earlier one of its name, as when a notebook cell runs again."""
+    if operator.name in _BUILT_IN:
+        raise WorkloadError(f"{operator.name} is a built-in operator: give the workload another name")
+    OPERATORS[operator.name] = operator
+    _parse.cache_clear()
+
+
+def task_of(op: str, keys: Mapping[str, Any]) -> Task:
+    """From Python values. None stands for a key's default."""
+    spelled = {name: joined(v) if isinstance(v, tuple | list) else str(v) for name, v in keys.items() if v is not None}
+    for name, text in spelled.items():
+        if "," in text:
+            raise WorkloadError(f"bad value {text!r} for {name}")
+    return Task.parse(f"{op}:{','.join(f'{name}={text}' for name, text in spelled.items())}")
 
 
 @lru_cache(maxsize=1024)
@@ -69,7 +94,7 @@ def _parse(text: str) -> Task:
         if name not in OPERATORS:
             raise ValueError(f"unknown operator {name[:40]!r}: {suggestion(name[:40], OPERATORS)}")
         operator = OPERATORS[name]
-        values = _parse_settings(operator, settings)
+        values = _parse_settings(operator, operator.respell(settings))
         operator.normalize(values)
     except ValueError as error:
         raise WorkloadError(f"in {text.strip()[:200]!r}: {error}") from None

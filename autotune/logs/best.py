@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 
+from autotune.language.task import Task
 from autotune.logs.files import Entry
 from autotune.spec.device import DeviceInfo
+from autotune.spec.errors import WorkloadError
 
 
 def ranked(entries: Iterable[Entry]) -> list[Entry]:
@@ -35,8 +38,20 @@ class LogIndex:
         for entry in entries:
             self._by_workload[entry.record.input.workload].append(entry)
 
-    def entries(self, workload: str, device: DeviceInfo) -> list[Entry]:
-        return [entry for entry in self._by_workload.get(workload, ()) if entry.record.input.target.is_model_of(device)]
+    def entries(self, task: Task, device: DeviceInfo) -> list[Entry]:
+        """Without those of an earlier form of the task's definition."""
+        own = self._by_workload.get(str(task), ())
+        return [e for e in own if e.record.input.target.is_model_of(device) and e.record.input.definition == task.digest]
+
+    def tasks(self) -> list[Task]:
+        """Those whose operator this process knows."""
+        known = []
+        for workload in self._by_workload:
+            with suppress(WorkloadError):
+                task = Task.parse(workload)
+                _ = task.digest
+                known.append(task)
+        return known
 
     def best(self) -> list[Entry]:
         """For each workload and device model."""
@@ -44,5 +59,5 @@ class LogIndex:
         for workload, entries in self._by_workload.items():
             for entry in entries:
                 target = entry.record.input.target
-                groups[workload, target.kind, target.device, target.compute_units].append(entry)
+                groups[workload, entry.record.input.definition, target.kind, target.device, target.compute_units].append(entry)
         return [best for group in groups.values() for best in ranked(group)[:1]]

@@ -85,7 +85,8 @@ def _parse(text: str) -> Record | str:
     try:
         record = _DECODER.decode(text)
         if record.version == FORMAT_VERSION:
-            record.input.workload = str(Task.parse(record.input.workload))
+            if not record.input.definition:  # a user's workload need not be imported for its records to be kept
+                record.input.workload = str(Task.parse(record.input.workload))
             return record
         problem = f"unknown format version {record.version}"
     except (msgspec.ValidationError, WorkloadError) as error:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 
+from autotune.language.task import Task
 from autotune.measure.protocol import Measurement
 from autotune.spec.device import DeviceInfo
 from autotune.spec.version import VERSION
@@ -32,9 +33,10 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
         )
 
 
-class Input(msgspec.Struct):
+class Input(msgspec.Struct, omit_defaults=True):
     workload: str
     target: Target
+    definition: str = ""  # the digest of a user's definition
 
 
 class Config(msgspec.Struct):
@@ -67,7 +69,7 @@ class Record(msgspec.Struct):
 
     @staticmethod
     def of(
-        workload: str,
+        task: Task,
         device: DeviceInfo,
         schedule: str,
         knobs: Mapping[str, int | bool | str],
@@ -78,7 +80,7 @@ class Record(msgspec.Struct):
         message = measurement.message[:_LONGEST_MESSAGE] or msgspec.UNSET
         result = Result(measurement.status, seconds, round(time(), 3), confirmed, message)
         return Record(
-            FORMAT_VERSION, Input(workload, Target.of(device)), Config(schedule, dict(knobs)), result, VERSION
+            FORMAT_VERSION, Input(str(task), Target.of(device), task.digest), Config(schedule, dict(knobs)), result, VERSION
         )
 
     @property

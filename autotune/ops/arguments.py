@@ -15,8 +15,8 @@ def signature_of(argument: Array) -> Signature | None:
     return argument._signature if type(argument) is Constant else signature(argument)
 
 
-def common_dtype(arrays: Mapping[str, Signature | None]) -> str:
-    """Checks that all are of one library, device and element type."""
+def common_dtype(arrays: Mapping[str, Signature | None], may_differ: bool = False) -> str:
+    """Checks that all are of one library and device and, unless they `may_differ`, of one element type."""
     (first_name, first), *others = ((name, given) for name, given in arrays.items() if given)
     kind, _, dtype, where = first
     for name, (other_kind, _, other_dtype, other_where) in others:
@@ -24,7 +24,7 @@ def common_dtype(arrays: Mapping[str, Signature | None]) -> str:
             raise WorkloadError(f"{first_name} is a {kind.library} array, but {name} is a {other_kind.library} one")
         if other_kind is not kind or other_where != where:
             raise WorkloadError(f"{first_name} is on {where}, but {name} is on {other_where}")
-        if kind.dtype_name(other_dtype) != kind.dtype_name(dtype):
+        if not may_differ and kind.dtype_name(other_dtype) != kind.dtype_name(dtype):
             theirs, ours = kind.dtype_name(other_dtype), kind.dtype_name(dtype)
             raise WorkloadError(f"{first_name} is {ours}, but {name} is {theirs}: cast them to one type")
     return kind.dtype_name(dtype)

@@ -9,18 +9,37 @@ from autotune.ops.arrays import Array, kind_of
 _MOST_LAYOUTS = 8
 
 
-class Constant:
-    """A snapshot of an array, with the layouts that kernels have packed it into."""
+class Layouts:
+    """Keeps the forms that kernels have packed something into."""
+
+    def __init__(self) -> None:
+        self._layouts: dict[object, Any] = {}
+        self._lock = threading.Lock()
+
+    def _layout(self, key: object, make: Callable[[], Any]) -> Any:
+        with self._lock:
+            if key not in self._layouts:
+                if len(self._layouts) >= _MOST_LAYOUTS:
+                    self._await_readers()
+                    del self._layouts[next(iter(self._layouts))]
+                self._layouts[key] = make()
+            return self._layouts[key]
+
+    def _await_readers(self) -> None:
+        """Before a layout goes."""
+
+
+class Constant(Layouts):
+    """A snapshot of an array."""
 
     def __init__(self, array: Array) -> None:
+        super().__init__()
         self._kind = kind_of(array)
         self._kind.signature(array)  # refuses what operators would
         self._array = self._kind.snapshot(array)
         self._kind.await_array(self._array)  # any stream may use it next
         self._signature = self._kind.signature(self._array)
         self._glance = (Constant, self._signature)
-        self._layouts: dict[object, Any] = {}
-        self._lock = threading.Lock()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -30,14 +49,8 @@ class Constant:
     def dtype(self) -> Any:
         return self._array.dtype
 
-    def _layout(self, key: object, make: Callable[[], Any]) -> Any:
-        with self._lock:
-            if key not in self._layouts:
-                if len(self._layouts) >= _MOST_LAYOUTS:
-                    self._kind.await_array(self._array)  # a kernel may still be reading the one that goes
-                    del self._layouts[next(iter(self._layouts))]
-                self._layouts[key] = make()
-            return self._layouts[key]
+    def _await_readers(self) -> None:
+        self._kind.await_array(self._array)
 
 
 def constant(w: Array) -> Constant:

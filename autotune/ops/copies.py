@@ -38,7 +38,8 @@ def contiguous(view: Array, out: Array = None, target: str | None = None) -> Arr
     if 0 in layout.shape:
         return kind.empty(layout.shape, view) if out is None else out
     span = kind.span(view, layout.lowest, layout.end, layout.device)
-    runner = layout.runners.get(span.offset) or layout.bind(span.offset)
+    task, runner = layout.runners.get(span.offset) or layout.bind(span.offset)
+    dispatch.note_call(task)
     return runner.run(kind, view, (span,), layout.shape, out)
 
 
@@ -51,7 +52,7 @@ class Layout:
         self.shape, self.device, self._target = tuple(shape), kind.device(where, target), target
         check_shape("out", signature(out), self.shape)
         self.has_gradients = any(getattr(array, "requires_grad", False) for array in (view, out))
-        self.runners: dict[int, Runner] = {}
+        self.runners: dict[int, tuple[Task, Runner]] = {}
 
         size, byte_strides = dtype.itemsize, kind.byte_strides(view)
         if size not in _BY_SIZE:
@@ -69,7 +70,7 @@ class Layout:
             raise WorkloadError("the view does not start on a multiple of its element size")
         return Task.parse(f"contiguous:{self._keys},offset={byte_offset // self._size}")
 
-    def bind(self, byte_offset: int) -> Runner:
-        info = self.device.info
-        _, candidate = dispatch.choose(self.task(byte_offset), info, self._target or info.kind)
-        return self.runners.setdefault(byte_offset, runner_for(self.device, candidate.plan.program()))
+    def bind(self, byte_offset: int) -> tuple[Task, Runner]:
+        info, task = self.device.info, self.task(byte_offset)
+        _, candidate = dispatch.choose(task, info, self._target or info.kind)
+        return self.runners.setdefault(byte_offset, (task, runner_for(self.device, candidate.plan.program())))

@@ -5,10 +5,11 @@ import shlex
 import sys
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -47,6 +48,7 @@ class Scope:
 
     logs: tuple[LogIndex, ...] = ()
     strict: bool = False
+    collectors: tuple["Collected", ...] = ()
 
 
 _context = ContextVar("autotune_logs", default=Scope())  # noqa: B039 - it is immutable
@@ -72,7 +74,36 @@ def apply_best(*logs: PathLike, strict: bool = False) -> Iterator[None]:
     if not logs:
         raise LogError("apply_best needs at least one log")
     outer = _context.get()
-    token = _context.set(Scope((_index(logs), *outer.logs), strict or outer.strict))
+    with _entered(replace(outer, logs=(_index(logs), *outer.logs), strict=strict or outer.strict)):
+        yield
+
+
+class Collected(list[Task]):
+    """Distinct tasks, in the order of their first call. `tune` weighs them by their `counts`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[Task] = Counter()
+
+
+@contextmanager
+def collect() -> Iterator[Collected]:
+    """Gathers the tasks that this thread or async task runs within the block. Untuned ones give no warning."""
+    outer, tasks = _context.get(), Collected()
+    with _entered(replace(outer, collectors=(*outer.collectors, tasks))):
+        yield tasks
+
+
+def note_call(task: Task) -> None:
+    for tasks in _context.get().collectors:
+        if task not in tasks.counts:
+            tasks.append(task)
+        tasks.counts[task] += 1
+
+
+@contextmanager
+def _entered(scope: Scope) -> Iterator[None]:
+    token = _context.set(scope)
     try:
         yield
     finally:
@@ -93,7 +124,7 @@ def _environment_logs(setting: str) -> LogIndex:
 def from_logs(space: Space, logs: tuple[LogIndex, ...]) -> Candidate | None:
     for log in logs:
         usable, skipped = [], 0
-        for entry in ranked(log.entries(str(space.task), space.device)):
+        for entry in ranked(log.entries(space.task, space.device)):
             try:
                 usable.append(space.restore(entry.record.config.schedule, entry.record.config.knobs))
             except Illegal as reason:
@@ -112,9 +143,11 @@ def choose(task: Task, device: DeviceInfo, target: str) -> tuple[Choice, Candida
     if not tuned:
         problem = f"{task} is not tuned for {device.name}"
         remedy = f"To tune it: autotune tune {shlex.quote(str(task))} --target {target}"
+        remedy += " --import YOUR_FILE.py" if task.digest else ""
         if context.strict:
             raise NotTunedError(f"{problem}. {remedy}")
-        untuned.report((task, device.name), f"{problem}, so it runs a default config. {remedy}")
+        if not context.collectors:
+            untuned.report((task, device.name), f"{problem}, so it runs a default config. {remedy}")
     candidate = tuned or space.default
     origin: Origin = "log" if tuned else "default"
     return Choice(task, candidate.schedule.name, dict(candidate.knobs), origin, device.name), candidate

@@ -1,8 +1,8 @@
 """`autotune.build`: a task bound to one config."""
 
 from functools import lru_cache
+from typing import Any
 
-from autotune.language.contiguous import view_of
 from autotune.language.task import Task
 from autotune.ops import dispatch
 from autotune.ops.arguments import check_shape, common_dtype, signature_of
@@ -11,38 +11,54 @@ from autotune.ops.constant import Constant
 from autotune.ops.copies import Layout
 from autotune.ops.runner import Runner, runner_for
 from autotune.runtime.base import Device
-from autotune.runtime.targets import Target, open_device, resolve
+from autotune.runtime.targets import open_device, resolve
 from autotune.spec.errors import WorkloadError
-from autotune.spec.program import Program
 
 
 class Kernel:
-    """Called with the task's inputs in order: x, w, then the bias and the residual where it has them."""
+    """Called with the task's inputs in order. For a built-in one: x, w, then any bias and residual.
 
-    def __init__(self, choice: dispatch.Choice, program: Program, target: Target) -> None:
-        self.task, self.choice = choice.task, choice
-        self._program, self._target = program, target
-        self._names = [tensor.name for tensor in self.task.definition.inputs]
-        self._compiled = runner_for(open_device(target), program)
+    With several outputs it returns a tuple, and takes one as `out`.
+    """
+
+    def __init__(self, task: Task, device: Device, target: str | None) -> None:
+        self.task, self._target = task, target
+        self.choice, candidate = dispatch.choose(task, device.info, target or device.info.kind)
+        self._program = candidate.plan.program()
+        self._compiled = runner_for(device, self._program)
+        definition = task.definition
+        self._names = [tensor.label for tensor in definition.inputs]
+        self._outputs = [(definition.shape_of(tensor), tensor.dtype) for tensor in definition.outputs]
         self._bind = lru_cache(maxsize=16)(self._check)
 
-    def __call__(self, *inputs: Array, out: Array = None, **named: Array) -> Array:
+    def __call__(self, *inputs: Array, out: Any = None, **named: Array) -> Any:
         if named or len(inputs) != len(self._names):
             inputs = self._in_order(inputs, named)
-        shape, device, runner = self._bind(tuple(map(signature_of, inputs)), signature(out))
-        like = inputs[0]
-        if any(type(array) is Constant for array in (like, *inputs[2:])):
-            raise WorkloadError("only w can be a constant")
+        dispatch.note_call(self.task)
+        if self.task.op == "contiguous":
+            return self._copy(inputs[0], out)
+        given = () if out is None else tuple(out) if isinstance(out, tuple | list) else (out,)
+        runner = self._bind(tuple(map(signature_of, inputs)), tuple(map(signature, given)))
+        like = inputs[0]._array if type(inputs[0]) is Constant else inputs[0]
         kind = kind_of(like)
+        for each in given:
+            kind.check_out(each)
+        if len(self._outputs) == 1:
+            return runner.run(kind, like, inputs, self._outputs[0][0], given[0] if given else kind.empty_as(*self._outputs[0], like))
+        results = [kind.empty_as(shape, dtype, like) for shape, dtype in self._outputs]
+        runner.run_into(kind, like, inputs, results)
+        for target, result in zip(given, results, strict=False):
+            target[...] = result
+        return given or tuple(results)
+
+    def _copy(self, view: Array, out: Array) -> Array:
+        kind, layout = kind_of(view), Layout(view, out, self._target)
         if out is not None:
             kind.check_out(out)
-        if self.task.op == "contiguous":
-            layout = Layout(like, out, str(self._target))
-            span = kind.span(like, layout.lowest, layout.end, device)
-            if (task := layout.task(span.offset)) != self.task:
-                raise WorkloadError(f"this kernel is for {self.task}, but the view given is {task}")
-            inputs = (span,)
-        return runner.run(kind, like, inputs, shape, out)
+        span = None if 0 in layout.shape else kind.span(view, layout.lowest, layout.end, layout.device)
+        if not span or layout.task(span.offset) != self.task:
+            raise WorkloadError(f"this kernel is for {self.task}, but the view given is {span and layout.task(span.offset)}")
+        return runner_for(layout.device, self._program).run(kind, view, (span,), layout.shape, out)
 
     def _in_order(self, inputs: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:
         given = [array for array in inputs if array is not None]
@@ -52,29 +68,20 @@ class Kernel:
             raise WorkloadError(f"{self.task} takes {', '.join(self._names)}")
         return (*given, *(named[name] for name in rest))
 
-    def _check(
-        self, inputs: tuple[Signature | None, ...], out: Signature | None
-    ) -> tuple[tuple[int, ...], Device, Runner]:
+    def _check(self, inputs: tuple[Signature | None, ...], outs: tuple[Signature | None, ...]) -> Runner:
         definition, first = self.task.definition, inputs[0]
-        if first is None or None in inputs:
-            raise WorkloadError(f"{self.task} takes {', '.join(self._names)}, and none may be None")
-        dtype = common_dtype(dict(zip(self._names, inputs, strict=True)) | {"out": out})
-        if self.task.op == "contiguous":
-            shape = view_of(self.task.values)[0]
-            check_shape("the view", first, shape)
-        else:
-            if dtype != self.task.dtype:
-                raise WorkloadError(f"the arrays are {dtype}, but this kernel is for {self.task.dtype}")
-            shape = definition.shape_of(definition.output)
-            for tensor, given in zip(definition.inputs, inputs, strict=True):
-                check_shape(tensor.name, given, definition.shape_of(tensor))
-        check_shape("out", out, shape)
-        device = first[0].device(first[3], str(self._target))
-        return shape, device, runner_for(device, self._program)
+        if first is None or None in inputs + outs or len(outs) not in (0, len(self._outputs)):
+            raise WorkloadError(f"{self.task} takes {', '.join(self._names)}, and gives {len(self._outputs)} arrays")
+        names = [*self._names, *(f"out[{n}]" if len(outs) > 1 else "out" for n in range(len(outs)))]
+        common_dtype(dict(zip(names, inputs + outs, strict=True)), may_differ=True)
+        for name, tensor, given in zip(names, definition.inputs + definition.outputs, inputs + outs, strict=False):
+            if given and (dtype := given[0].dtype_name(given[2])) != tensor.dtype:
+                raise WorkloadError(f"{name} is {dtype}, but this kernel needs {tensor.dtype}: cast it")
+            check_shape(name, given, definition.shape_of(tensor))
+        return runner_for(first[0].device(first[3], self._target), self._program)
 
 
 def build(task: Task | str, target: str | None = None) -> Kernel:
     """Chooses a config by the logs now in force, and compiles it."""
     chosen = resolve(target)
-    choice, candidate = dispatch.choose(Task.parse(task), open_device(chosen).info, str(chosen))
-    return Kernel(choice, candidate.plan.program(), chosen)
+    return Kernel(Task.parse(task), open_device(chosen), str(chosen))

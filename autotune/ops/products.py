@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from autotune.language.conv2d import output_size
-from autotune.language.keys import joined
-from autotune.language.task import Task
+from autotune.language.task import Task, task_of
 from autotune.ops import dispatch
 from autotune.ops.arguments import check_shape, float_dtype, signature_of
 from autotune.ops.arrays import Array, Kind, signature
@@ -33,6 +32,7 @@ class _Call(NamedTuple):
     shape: Shape
     runner: Runner | None  # none if there is nothing to multiply
     has_gradients: bool
+    task: Task
 
 
 _calls: dict[Any, _Call] = {}
@@ -114,7 +114,7 @@ def _apply(
         call = _calls.get(key)
     except TypeError as error:
         raise WorkloadError(f"a setting is neither a number, a string nor a tuple ({error})") from None
-    kind, shape, runner, has_gradients = call or remember(
+    kind, shape, runner, has_gradients, task = call or remember(
         _calls, key, _bind(layer, window, (x, w, bias, residual, out), tail, target)
     )
     if has_gradients:
@@ -122,6 +122,7 @@ def _apply(
     if out is not None:
         kind.check_out(out)
     if runner:
+        dispatch.note_call(task)
         return runner.run(kind, x, (x, w, residual) if bias is None else (x, w, bias, residual), shape, out)
     if 0 in shape:
         return kind.empty(shape, x) if out is None else out
@@ -151,25 +152,13 @@ def _bind(
         raise WorkloadError(f"combine must be 'add' or 'mul', not {combine!r}")
     weight = "constant" if type(given[1]) is Constant else None
     keys = {"dtype": dtype, "precision": precision, "weight": weight, "bias": bool(bias), "act": act, "post": post}
-    task = _task(layer.op, layer.keys | keys | {"residual": residual and combine})
+    task = task_of(layer.op, layer.keys | keys | {"residual": residual and combine})
     kind, device = x[0], x[0].device(x[3], target)
     has_gradients = any(getattr(array, "requires_grad", False) for array in given)
     if 0 in layer.shape or not layer.depth:
-        return _Call(kind, layer.shape, None, has_gradients)
+        return _Call(kind, layer.shape, None, has_gradients, task)
     _, candidate = dispatch.choose(task, device.info, target or device.info.kind)
-    return _Call(kind, layer.shape, runner_for(device, candidate.plan.program()), has_gradients)
-
-
-def _task(op: str, keys: dict[str, Any]) -> Task:
-    spelled = {
-        name: joined(value) if isinstance(value, tuple) else str(value)
-        for name, value in keys.items()
-        if value is not None
-    }
-    for name, text in spelled.items():
-        if "," in text:
-            raise WorkloadError(f"bad value {text!r} for {name}")
-    return Task.parse(f"{op}:{','.join(f'{name}={text}' for name, text in spelled.items())}")
+    return _Call(kind, layer.shape, runner_for(device, candidate.plan.program()), has_gradients, task)
 
 
 def _sizes(**sizes: int) -> dict[str, Any]:
@@ -197,8 +186,8 @@ def _conv_layer(x: Shape, w: Shape, stride: Window, pad: Window | str, dilation:
     keys |= _sizes(n=x[0], ci=x[3] or groups, co=w[0] or groups)
     if x[1] and x[2]:
         keys |= {"h": x[1], "w": x[2]}
-        size = output_size(_task("conv2d", keys).values)
+        size = output_size(task_of("conv2d", keys).values)
     else:  # an empty image: only its padding is left
         keys |= {"h": x[1] or 1 << 20, "w": x[2] or 1 << 20}
-        size = tuple(max(0, side) for side in output_size(_task("conv2d", keys).values | {"h": x[1], "w": x[2]}))
+        size = tuple(max(0, side) for side in output_size(task_of("conv2d", keys).values | {"h": x[1], "w": x[2]}))
     return _Layer("conv2d", keys, (x[0], *size, w[0]), math.prod(x[1:]))

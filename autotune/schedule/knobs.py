@@ -2,40 +2,55 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any, TypeVar
 
 from autotune.codegen.profile import Illegal, require
+from autotune.spec.errors import AutotuneError
 
 KnobValue = int | str | bool
 Config = Mapping[str, KnobValue]
+Restrictions = Mapping[str, KnobValue | Sequence[KnobValue]]  # the one value, or the values, that a knob may take
 Chooser = Callable[[str, Sequence[Any]], Any]  # (knob, its options) -> one of them
 _Value = TypeVar("_Value", bound=KnobValue)
 
 
 class Knobs:
-    require = staticmethod(require)
-
-    def __init__(self, choose: Chooser, fixed: Config) -> None:
-        self._choose, self._fixed = choose, fixed
+    def __init__(self, choose: Chooser, fixed: Restrictions) -> None:
+        self._choose, self._fixed, self._prefix = choose, fixed, ""
         self.values: dict[str, KnobValue] = {}
         self.options: dict[str, Sequence[KnobValue]] = {}
 
     def choice(self, name: str, options: Sequence[_Value]) -> _Value:
         """A record that lacks the knob gets the first option, so a new knob lists the old behaviour first."""
-        if name in self._fixed:
-            options = [option for option in options if option == self._fixed[name]]
+        allowed, name = self._fixed.get(self._prefix + name, self._fixed.get(name)), self._prefix + name
+        if name in self.values:
+            raise AutotuneError(f"the knob {name} is declared twice")
+        if allowed is not None:
+            options = [option for option in options if option in (allowed if isinstance(allowed, list | tuple) else [allowed])]
         if not options:
             raise Illegal(f"no value of {name} fits")
         self.options[name] = options
         value = self.values[name] = self._choose(name, options)
         return value
 
+    @staticmethod
+    def require(condition: object, reason: str = "a constraint of the template") -> None:
+        """Rules the config out unless `condition` holds."""
+        require(condition, reason)
+
+    def under(self, prefix: str) -> "Knobs":
+        """The same knobs, for a part whose names all start with `prefix`."""
+        part = copy(self)
+        part._prefix = prefix
+        return part
+
 
 def exactly(config: Config) -> Chooser:
     def choose(name: str, options: Sequence[Any]) -> Any:
         value = config.get(name, options[0])
         if value not in options:
-            raise Illegal(f"{name}={value} is not one of {', '.join(map(str, options))}")
+            raise Illegal(f"{name}={value} is not one of {', '.join(map(str, options[:20]))}")
         return options[options.index(value)]
 
     return choose

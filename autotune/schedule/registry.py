@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +11,7 @@ from autotune.codegen.plan import Stage
 from autotune.language.task import Task
 from autotune.schedule.knobs import Config, Knobs
 from autotune.spec.device import DeviceInfo
+from autotune.spec.errors import AutotuneError
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,14 +26,30 @@ class Schedule:
     # config is the one with the best estimate.
     suggest: Callable[[Task, DeviceInfo], Iterable[Config]]
     may_be_default: bool = True
+    is_generated: bool = True  # and so knows of dependent launch
+    rules: tuple[str, ...] = ()  # that derived it, for a sketch
 
     def matches(self, pattern: str) -> bool:
-        """A pattern is a whole name, or the part before or after its dot."""
-        return pattern in (self.name, *self.name.split("."))
+        """A pattern is a whole name, or one of its words."""
+        return pattern in (self.name, *re.split("[.+:]", self.name))
+
+
+_users: dict[str, Schedule] = {}
+
+
+def register(schedule: Schedule) -> None:
+    """Replaces an earlier one of its name, as when a notebook cell runs again."""
+    if any(schedule.name == built_in.name for built_in in _built_in()):
+        raise AutotuneError(f"{schedule.name} is a built-in schedule: give the template another name")
+    _users[schedule.name] = schedule
+
+
+def templates() -> tuple[Schedule, ...]:
+    return *_built_in(), *_users.values()
 
 
 @cache
-def all_schedules() -> tuple[Schedule, ...]:
+def _built_in() -> tuple[Schedule, ...]:
     """Those that the modules of `autotune.templates` list as `SCHEDULES`."""
     package = importlib.import_module("autotune.templates")
     modules = (f"{package.__name__}.{module.name}" for module in pkgutil.iter_modules(package.__path__))

@@ -1,9 +1,10 @@
 """The configs of one task on one device, over all the schedules that compete for it."""
 
 import itertools
+import math
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 from autotune.codegen.plan import OVERLAPS, Plan
 from autotune.codegen.profile import Illegal
 from autotune.language.task import Task
-from autotune.schedule.knobs import Chooser, Config, Knobs, KnobValue, closest_to, exactly
-from autotune.schedule.registry import Schedule, all_schedules
+from autotune.schedule.knobs import Chooser, Config, Knobs, KnobValue, Restrictions, closest_to, exactly
+from autotune.schedule.registry import Schedule, templates
+from autotune.schedule.sketch.derive import sketches
 from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import NoKernelError
 
@@ -31,26 +33,41 @@ class Candidate:
     def key(self) -> tuple[str, frozenset[tuple[str, KnobValue]]]:
         return self.schedule.name, frozenset(self.knobs.items())
 
+    @cached_property
+    def kernels(self) -> int:
+        """Equal where a sketch and a template have arrived at the same plan."""
+        return hash((self.plan.stages, self.plan.overlap))
+
 
 class Space:
-    def __init__(
-        self, task: Task, device: DeviceInfo, schedules: Sequence[Schedule] | None = None, fixed: Config | None = None
-    ) -> None:
-        """`fixed` knobs keep one value, and schedules that lack them drop out."""
+    def __init__(self, task: Task, device: DeviceInfo, patterns: Sequence[str] = (), fixed: Restrictions | None = None) -> None:
+        """`patterns` pick schedules. A knob `fixed` to one value also rules out the schedules that lack it."""
         self.task, self.device = task, device
-        offered = all_schedules() if schedules is None else schedules
-        self.schedules = [schedule for schedule in offered if schedule.op == task.op and schedule.applies(task, device)]
-        self._fixed = fixed or {}
+        self._patterns, self._fixed = patterns, fixed or {}
+        self._needed = {name for name, value in self._fixed.items() if not isinstance(value, list | tuple)}
+        self._templates = self._wanted(each for each in templates() if each.op == task.op and each.applies(task, device))
         self._refusals: Counter[str] = Counter()
+
+    def _wanted(self, schedules: Iterable[Schedule]) -> list[Schedule]:
+        return [each for each in schedules if not self._patterns or any(map(each.matches, self._patterns))]
+
+    @cached_property
+    def schedules(self) -> list[Schedule]:
+        """Templates first. Sketches are derived only when they are needed."""
+        return self._templates + self._wanted(sketches(self.task, self.device))
+
+    def _named(self, name: str) -> Schedule | None:
+        among = self.schedules if name.startswith("sketch.") else self._templates
+        return next((schedule for schedule in among if schedule.name == name), None)
 
     def _make(self, schedule: Schedule, knobs: Knobs) -> Candidate:
         stages = schedule.stages(self.task, self.device, knobs)
-        overlap = knobs.choice("overlap", OVERLAPS) if self.device.has_dependent_launch else None
-        if absent := self._fixed.keys() - knobs.values.keys():
+        can_overlap = self.device.has_dependent_launch and schedule.is_generated
+        overlap = knobs.choice("overlap", OVERLAPS) if can_overlap else None
+        if self._needed and (absent := self._needed - {*knobs.values, *(n.rpartition(".")[2] for n in knobs.values)}):
             raise Illegal(f"no knob named {min(absent)}")
-        return Candidate(
-            schedule, knobs.values, knobs.options, Plan(self.task.definition, self.device, stages, overlap)
-        )
+        plan = Plan(self.task.definition, self.device, stages, overlap)
+        return Candidate(schedule, knobs.values, knobs.options, plan)
 
     def _try(self, schedule: Schedule, choose: Chooser) -> Candidate | None:
         try:
@@ -61,7 +78,7 @@ class Space:
 
     def restore(self, name: str, config: Config) -> Candidate:
         """A stored config. Raises `Illegal` with the reason where it does not build here."""
-        schedule = next((schedule for schedule in self.schedules if schedule.name == name), None)
+        schedule = self._named(name)
         if schedule is None:
             raise Illegal(f"there is no schedule {name!r} for this workload and device")
         candidate = self._make(schedule, Knobs(exactly(config), self._fixed))
@@ -69,21 +86,27 @@ class Space:
             raise Illegal(f"{name} has no knob {min(unknown)!r}")
         return candidate
 
-    def adapt(self, schedule: Schedule, config: Config) -> Candidate | None:
+    def adapt(self, name: str, config: Config) -> Candidate | None:
         """The closest thing here to a config from elsewhere, if that is legal."""
-        return self._try(schedule, closest_to(config)) if schedule in self.schedules else None
+        schedule = self._named(name)
+        return self._try(schedule, closest_to(config)) if schedule else None
 
-    @cached_property
-    def suggestions(self) -> list[Candidate]:
-        """The best estimate first."""
-        adapted = (self.adapt(s, config) for s in self.schedules for config in s.suggest(self.task, self.device))
+    def _suggested(self, schedules: Iterable[Schedule]) -> list[Candidate]:
+        adapted = (self.adapt(each.name, config) for each in schedules for config in each.suggest(self.task, self.device))
         distinct = {candidate.key: candidate for candidate in adapted if candidate}
         return sorted(distinct.values(), key=lambda candidate: candidate.plan.estimated_seconds)
 
     @cached_property
+    def suggestions(self) -> list[Candidate]:
+        """The best estimate first."""
+        return self._suggested(self.schedules)
+
+    @cached_property
     def default(self) -> Candidate:
-        sound = [candidate for candidate in self.suggestions if candidate.schedule.may_be_default]
-        if found := sound or self.sample(random.Random(0), 32, _DRAWS):
+        """A template's rule where there is one, else a sketch's, else anything legal."""
+        sound = self._suggested(each for each in self._templates if each.may_be_default)
+        sound = sound or [candidate for candidate in self.suggestions if candidate.schedule.may_be_default]
+        if found := sound or self.suggestions + self.sample(random.Random(0), 32, _DRAWS):
             return min(found, key=lambda c: (not c.schedule.may_be_default, c.plan.estimated_seconds))
         reasons = "; ".join(reason for reason, _ in self._refusals.most_common(4)) or "no schedule applies"
         raise NoKernelError(f"no legal config for {self.task} on {self.device.name}: {reasons}")
@@ -105,11 +128,18 @@ class Space:
             options = parent.options[name]
             position = options.index(config[name])
             reach = 1 if rng.random() < 0.6 else len(options)
-            config[name] = rng.choice([*options[max(0, position - reach) : position], *options[position + 1 :][:reach]])
+            other = rng.randrange(max(0, position - reach), min(len(options) - 1, position + reach))
+            config[name] = options[other + (other >= position)]
         nearest = closest_to(config)
         return self._try(
             parent.schedule, lambda name, opts: nearest(name, opts) if name in config else rng.choice(opts)
         )
+
+    def size(self, schedule: Schedule) -> float:
+        """An estimate of its legal configs, from random walks: each counts for the choices that it passed by."""
+        rng, draws = random.Random(0), 400
+        walks = (self._try(schedule, lambda _, options: rng.choice(options)) for _ in range(draws))
+        return sum(math.prod(map(len, walk.options.values())) for walk in walks if walk) / draws
 
     def grid(self) -> Iterator[Candidate]:
         """Every legal config in order, the schedules taking turns."""

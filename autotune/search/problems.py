@@ -3,11 +3,13 @@
 import numpy as np
 
 from autotune.language.definition import Definition
-from autotune.language.reference import evaluate
+from autotune.language.reference import evaluate_all
 from autotune.measure.protocol import Problem
 from autotune.runtime.base import as_bytes
+from autotune.spec.errors import WorkloadError
 
 _DRAWS = 16
+_FEW = 16
 
 
 def random_problem(definition: Definition, seed: int) -> Problem:
@@ -15,10 +17,13 @@ def random_problem(definition: Definition, seed: int) -> Problem:
     # every kernel on rounding alone.
     for draw in range(_DRAWS):
         inputs = definition.random_inputs(abs(seed) * _DRAWS + draw)
-        expected = evaluate(definition.output, inputs)
-        if not definition.tolerance or max(expected.max(), -expected.min()) > 0.25:
+        expected = evaluate_all(definition.outputs, inputs)
+        if not definition.tolerance or expected[0].size > _FEW or np.abs(expected[0]).max() > 0.25:
             break
     if definition.tolerance:
-        expected = expected.astype(np.float32)
+        expected = [each.astype(np.float32) for each in expected]
+        if any(np.isnan(each).any() for each in expected):
+            raise WorkloadError("the reference result holds NaN on random inputs: give the workload its own `inputs`")
     data = {name: as_bytes(array).data for name, array in inputs.items()}
-    return Problem(data, as_bytes(expected).data, definition.output.dtype, definition.tolerance)
+    dtypes = ",".join(output.dtype for output in definition.outputs)
+    return Problem(data, np.concatenate(list(map(as_bytes, expected))).data, dtypes, definition.tolerance)

@@ -3,8 +3,7 @@
 import math
 import random
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,19 +12,22 @@ from typing import Any, TypeVar
 
 from autotune.language.task import Task
 from autotune.logs.best import LogIndex
-from autotune.logs.files import Entry, LogWriter, read_logs
+from autotune.logs.files import Entry, LogWriter, PathLike, read_logs
 from autotune.logs.record import Record
 from autotune.measure.protocol import Measurement, Measurer, Problem
-from autotune.schedule.knobs import Config
-from autotune.schedule.registry import Schedule
+from autotune.schedule.knobs import Restrictions
 from autotune.schedule.space import Candidate, Space
 from autotune.search.cost_model import CostModel
 from autotune.search.problems import random_problem
+from autotune.search.similarity import distance, thinned
 from autotune.search.task_search import TaskSearch, TuneResult
 from autotune.search.tuners import TUNERS, GridTuner
 from autotune.spec.errors import DeviceMemoryError, NoKernelError
 
 _BATCH = 8
+_FIRST_ROUND = 5  # trials, when tasks take turns
+_ROUND = 16
+_WARM_START_TRIALS = 2400
 _MOST_TASKS_AT_ONCE = 3
 _MOST_LOST_TRIALS = 8  # to faults of the surroundings, before a task is given up
 _Result = TypeVar("_Result")
@@ -38,15 +40,17 @@ class Options:
     tuner: str = "xgb"
     time_budget: float | None = None
     early_stopping: int | None = None
-    schedules: Sequence[Schedule] | None = None
-    knobs: Config | None = None
+    schedules: Sequence[str] = ()
+    knobs: Restrictions | None = None
+    warm_start: Sequence[PathLike] = ()
 
 
 @dataclass(eq=False)
 class _Active:
     search: TaskSearch
     tuner: GridTuner
-    deadline: float
+    last_trial: int  # of this round
+    seconds_before: float
     problem: Problem | None = None
     futures: dict[Future[Any], Callable[[Any], None]] = field(default_factory=dict)  # and what takes each result
     is_closing: bool = False
@@ -77,19 +81,23 @@ class Session:
         self._fitting: Future[None] | None = None
         self._winners: list[Candidate] = []
         self._active: list[_Active] = []
-        self._end = time.monotonic() + (options.time_budget or math.inf)
+        budget = options.time_budget or math.inf
+        self._end = time.monotonic() + budget
+        self._last_trial = self._end - min(0.15 * budget, 2)  # the rest is for finals
 
-    def run(self, tasks: Sequence[Task]) -> list[TuneResult]:
+    def run(self, tasks: Mapping[Task, int]) -> list[TuneResult]:
+        """`tasks` says how often each one occurs."""
         history = LogIndex(read_logs([self._log.path]))
-        searches = [self._resume(task, history) for task in tasks]
-        waiting = deque(search for search in searches if self._has_work(search))
+        self._warm_start(LogIndex(read_logs([*self._options.warm_start, self._log.path])), tasks)
+        searches = [self._resume(task, count, history) for task, count in tasks.items()]
         at_once = 1 if self._measurer.shares_host else _MOST_TASKS_AT_ONCE
-        while (waiting or self._active) and time.monotonic() < self._end:
-            while waiting and len(self._active) < at_once:
-                share = (self._end - time.monotonic()) / math.ceil(len(waiting) / at_once)
-                self._start(
-                    waiting.popleft(), time.monotonic() + max(0.85 * share, share - 2)
-                )  # the rest is for finals
+        while time.monotonic() < self._end:
+            busy = [active.search for active in self._active]
+            waiting = [search for search in searches if search not in busy and self._has_work(search)]
+            if not waiting and not busy:
+                break
+            for search in self._by_priority(waiting)[: at_once - len(busy)]:
+                self._start(search, is_alone=len(searches) <= at_once)
             for active in list(self._active):
                 self._advance(active)
             self._collect()
@@ -97,42 +105,73 @@ class Session:
             self._fitting.result()
         return [search.result() for search in searches]
 
-    def _resume(self, task: Task, history: LogIndex) -> TaskSearch:
-        device, options = self._measurer.device, self._options
-        search = TaskSearch(Space(task, device, options.schedules, options.knobs), history.entries(str(task), device))
+    def _by_priority(self, waiting: list[TaskSearch]) -> list[TaskSearch]:
+        """Under a time budget: first a round for every task, then rounds where they should save the most."""
+        if not self._options.time_budget:
+            return waiting
+        return sorted(waiting, key=lambda search: -search.promise if search.rounds or search.seconds else -math.inf)
+
+    def _learn(self, search: TaskSearch) -> None:
         for candidate, entry in search.restored:
             self._model.add(candidate.plan, entry.record.seconds if entry.record.is_ok else None)
         self._winners += search.fastest(1)
+
+    def _warm_start(self, logs: LogIndex, tasks: Mapping[Task, int]) -> None:
+        """From the trials of the most similar workloads, as many as the model takes."""
+        if not TUNERS[self._options.tuner].uses_model:
+            return
+        device, room, chosen = self._measurer.device, _WARM_START_TRIALS, []
+        for other in sorted(logs.tasks(), key=lambda other: min((distance(other, task) for task in tasks), default=0)):
+            entries = [e for e in logs.entries(other, device) if other not in tasks or e.path != self._log.path]
+            if entries and room > 0:
+                chosen.append((other, thinned(entries, _WARM_START_TRIALS // 4)))
+                room -= len(chosen[-1][1])
+        for other, entries in reversed(chosen):  # the closest last, where the model and the hints keep them longest
+            self._learn(TaskSearch(Space(other, device), entries))
+
+    def _resume(self, task: Task, count: int, history: LogIndex) -> TaskSearch:
+        device, options = self._measurer.device, self._options
+        search = TaskSearch(Space(task, device, options.schedules, options.knobs), history.entries(task, device), count)
+        self._learn(search)
         self._report(search)
         return search
 
     def _has_work(self, search: TaskSearch) -> bool:
-        return self._trials_left(search) > 0 or search.needs_finals
+        is_late = time.monotonic() >= self._last_trial
+        return not search.is_spent and ((self._trials_left(search) > 0 and not is_late) or search.needs_finals)
 
     def _trials_left(self, search: TaskSearch) -> int:
         patience = (self._options.early_stopping or math.inf) - search.trials_since_gain
         return int(min(self._options.trials - search.trials, patience))
 
-    def _start(self, search: TaskSearch, deadline: float) -> None:
+    def _start(self, search: TaskSearch, is_alone: bool) -> None:
         space, seed = search.space, self._options.seed
         try:
             _ = space.default
         except NoKernelError as error:
-            search.error = str(error)
+            search.error, search.is_spent = str(error), True
             return
         rng = random.Random(f"{seed} {space.task} {search.trials}")
         tuner = TUNERS[self._options.tuner](space, rng, self._model, self._winners)
-        tuner.seen.update(candidate.key for candidate in search.candidates.values())
-        active = _Active(search, tuner, deadline)
-        reference = _in_background(partial(random_problem, space.task.definition, seed))
-        active.futures[reference] = partial(setattr, active, "problem")
+        for candidate in dict.fromkeys(search.candidates.values()):
+            tuner.mark_tried(candidate)
+        takes_turns = self._options.time_budget and not is_alone
+        quota = (_ROUND if search.trials else _FIRST_ROUND) if takes_turns else self._options.trials
+        active = _Active(search, tuner, search.trials + quota, search.best_seconds)
+        active.futures[_in_background(partial(self._problem, space.task))] = partial(setattr, active, "problem")
         self._active.append(active)
 
+    def _problem(self, task: Task) -> Problem:
+        return random_problem(task.definition, self._options.seed)
+
+    def _programs(self, candidates: Sequence[Candidate]) -> list[Any]:
+        return [candidate.plan.program() for candidate in candidates]
+
     def _advance(self, active: _Active) -> None:
-        """Submits more trials if there is room, then the finals, and at last retires the task."""
+        """Submits more trials if there is room, then the finals, and at last ends the task's round."""
         search, problem = active.search, active.problem
         if problem and not active.is_closing:
-            if time.monotonic() >= active.deadline and search.seconds:
+            if time.monotonic() >= self._last_trial and search.seconds:
                 self._measurer.forget(problem)
                 active.futures.clear()
                 active.is_closing = True
@@ -142,11 +181,16 @@ class Session:
             return
         if problem and search.needs_finals and (finalists := search.finalists()):
             search.needs_finals, active.is_closing = False, True
-            future = self._measurer.compare(problem, [finalist.plan.program() for finalist in finalists])
+            future = self._measurer.compare(problem, self._programs(finalists))
             active.futures[future] = partial(self._record, active, finalists, confirmed=True)
             return
         if problem:
             self._measurer.forget(problem)
+        search.needs_finals = False
+        search.is_spent |= not problem or active.lost >= _MOST_LOST_TRIALS
+        search.rounds += 1
+        before = min(active.seconds_before, search.seconds.get(search.space.default.key, math.inf))
+        search.recent_gain = max(0, 1 - search.best_seconds / before) if search.seconds else 0
         self._winners += search.fastest(1)
         self._active.remove(active)
 
@@ -154,18 +198,15 @@ class Session:
         search, measurer = active.search, self._measurer
         in_flight = len(active.futures)
         backlog = 0 if measurer.shares_host else max(1, measurer.parallelism // len(self._active))
-        count = min(
-            self._trials_left(search) - in_flight, _BATCH if search.trials else 1 - in_flight
-        )  # the default first
+        left = min(self._trials_left(search), active.last_trial - search.trials) - in_flight
+        count = min(left, _BATCH if search.trials else 1 - in_flight)  # the default goes first, alone
         if in_flight > backlog or count <= 0:
             return
-        if active.tuner.uses_model and search.trials > 1:
+        if active.tuner.uses_model and search.trials:
             self._refit()
         batch = active.tuner.propose(count, search.fastest(16))
-        active.is_closing = len(batch) < count
-        for candidate, future in zip(
-            batch, measurer.submit(problem, [each.plan.program() for each in batch]), strict=True
-        ):
+        active.is_closing = search.is_spent = len(batch) < count
+        for candidate, future in zip(batch, measurer.submit(problem, self._programs(batch)), strict=True):
             active.futures[future] = partial(self._record_trial, active, candidate)
 
     def _refit(self) -> None:
@@ -181,8 +222,7 @@ class Session:
     def _collect(self) -> None:
         owners = {future: active for active in self._active for future in active.futures}
         now = time.monotonic()
-        moments = [self._end, now + 60, *(active.deadline for active in self._active if active.deadline > now)]
-        wait(owners, max(0, min(moments) - now), FIRST_COMPLETED)
+        wait(owners, min(60, max(0, (self._last_trial if now < self._last_trial else self._end) - now)), FIRST_COMPLETED)
         for future, active in owners.items():
             if future.done():
                 take = active.futures.pop(future)
@@ -202,7 +242,7 @@ class Session:
         search = active.search
         for candidate, result in zip(candidates, results, strict=True):
             name, device = candidate.schedule.name, self._measurer.device
-            record = Record.of(str(search.space.task), device, name, candidate.knobs, result, confirmed)
+            record = Record.of(search.space.task, device, name, candidate.knobs, result, confirmed)
             self._log.append(record)
             search.add(candidate, Entry(record, self._log.path, 0))
             self._model.add(candidate.plan, record.seconds if record.is_ok else None)

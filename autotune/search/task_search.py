@@ -12,6 +12,7 @@ from autotune.schedule.knobs import KnobValue
 from autotune.schedule.space import Candidate, Space
 
 _FINALISTS = 5
+_HOPE = 0.1
 _FINALIST_MARGIN = 1.15
 
 
@@ -29,8 +30,11 @@ class TuneResult:
 
 
 class TaskSearch:
-    def __init__(self, space: Space, history: list[Entry]) -> None:
-        self.space = space
+    def __init__(self, space: Space, history: list[Entry], count: int = 1) -> None:
+        self.space, self.count = space, count
+        self.rounds = 0
+        self.recent_gain = 0.0  # the share of its time that its last round took off
+        self.is_spent = False  # it has no config left to try
         self.trials = 0
         self.trials_since_gain = 0
         self.needs_finals = False
@@ -62,6 +66,11 @@ class TaskSearch:
                 self.best_seconds, self.trials_since_gain = record.seconds, 0
         else:
             self.seconds.pop(candidate.key, None)
+
+    @property
+    def promise(self) -> float:
+        """The time that another round may save. A round without gain lowers the hope, but never to nothing."""
+        return self.count * self.best_seconds * (self.recent_gain + _HOPE / max(1, self.rounds) ** 2)
 
     def fastest(self, count: int) -> list[Candidate]:
         return [self.candidates[key] for key in sorted(self.seconds, key=self.seconds.__getitem__)[:count]]

@@ -18,9 +18,15 @@ _FIRST_TRIALS = 3
 _TRIALS_OF_A_SHAPE = 2
 
 
+def _family(candidate: Candidate) -> object:
+    """The same for a template and for a sketch that has its structure."""
+    kinds = tuple(type(stage) for stage in candidate.plan.stages if not stage.output.is_constant)
+    return kinds if candidate.schedule.is_generated else candidate.schedule.name
+
+
 def _launch_shape(candidate: Candidate) -> object:
     features = candidate.plan.features
-    return candidate.schedule, features["blocks"], features["threads"], features["registers"], features["cache_bytes"]
+    return _family(candidate), features["blocks"], features["threads"], features["registers"], features["cache_bytes"]
 
 
 class GridTuner:
@@ -32,7 +38,8 @@ class GridTuner:
         """`hints` are the winners of other tasks."""
         self._space, self._rng, self._model, self._hints = space, rng, model, hints
         self._grid = space.grid()
-        self.seen: set[object] = set()
+        self._seen: set[object] = set()
+        self._families: Counter[object] = Counter()
         self._launched: Counter[object] = Counter()
 
     def propose(self, count: int, fastest: Sequence[Candidate]) -> list[Candidate]:
@@ -41,15 +48,22 @@ class GridTuner:
         batch += self._choose(count - len(batch), fastest) if len(batch) < count else []
         return batch + self._take(self._grid, count - len(batch))
 
+    def mark_tried(self, candidate: Candidate) -> None:
+        self._seen.update((candidate.key, candidate.kernels))
+        self._launched[_launch_shape(candidate)] += 1
+        self._families[_family(candidate)] += 1
+
+    def _is_new(self, candidate: Candidate) -> bool:
+        return candidate.key not in self._seen and candidate.kernels not in self._seen
+
     def _choose(self, count: int, fastest: Sequence[Candidate]) -> list[Candidate]:
         return []
 
     def _take(self, candidates: Iterable[Candidate], count: int) -> list[Candidate]:
         def unseen() -> Iterator[Candidate]:
             for candidate in candidates:
-                if candidate.key not in self.seen:
-                    self.seen.add(candidate.key)
-                    self._launched[_launch_shape(candidate)] += 1
+                if self._is_new(candidate):
+                    self.mark_tried(candidate)
                     yield candidate
 
         return list(itertools.islice(unseen(), count))
@@ -67,7 +81,7 @@ class ModelTuner(RandomTuner):
 
     def _choose(self, count: int, fastest: Sequence[Candidate]) -> list[Candidate]:
         rng, space = self._rng, self._space
-        adapted = (space.adapt(hint.schedule, hint.knobs) for hint in self._hints[-24:])
+        adapted = (space.adapt(hint.schedule.name, hint.knobs) for hint in self._hints[-48:])
         seeds = self._ranked([*space.suggestions, *filter(None, adapted)])
         batch = self._take(self._openings(seeds), count)
         slots = [rng.random() for _ in range(count - len(batch))]
@@ -83,17 +97,10 @@ class ModelTuner(RandomTuner):
         return batch
 
     def _openings(self, seeds: list[Candidate]) -> Iterator[Candidate]:
-        """A few sound configs of each schedule that could win, before any is written off."""
+        """A few sound configs of each kind of plan that could win, before any is written off."""
         bar = _PLAUSIBLE * self._space.default.plan.estimated_seconds
-        tried = Counter(key[0] for key in self.seen if isinstance(key, tuple))
         for candidate in self._varied(seeds):
-            name = candidate.schedule.name
-            if (
-                tried[name] < _FIRST_TRIALS
-                and candidate.plan.estimated_seconds <= bar
-                and candidate.key not in self.seen
-            ):
-                tried[name] += 1
+            if self._families[_family(candidate)] < _FIRST_TRIALS and candidate.plan.estimated_seconds <= bar:
                 yield candidate
 
     def _evolve(self, seeds: list[Candidate], fastest: Sequence[Candidate]) -> list[Candidate]:
@@ -109,7 +116,7 @@ class ModelTuner(RandomTuner):
         return [child for child in children if child]
 
     def _ranked(self, candidates: Iterable[Candidate]) -> list[Candidate]:
-        fresh = list({candidate.key: candidate for candidate in candidates if candidate.key not in self.seen}.values())
+        fresh = list({each.kernels: each for each in reversed(list(candidates)) if self._is_new(each)}.values())
         predicted = self._model.predict([candidate.plan for candidate in fresh])
         return [fresh[position] for position in sorted(range(len(fresh)), key=predicted.__getitem__)]
 

@@ -46,7 +46,7 @@ def in_panels(problem: Contraction, side: Side, width: int, dtype: str) -> Contr
         return _at(_at(access, operand.depth, depth), operand.axes, panel * width + within)
 
     shape = (problem.batch, ceil_div(operand.extent, width), problem.k, width)
-    panels = compute(f"{operand.tensor.name}_panels", shape, dtype, element)
+    panels = compute(f"{problem.output.name}_{side}_panels", shape, dtype, element)
     position = _flat(operand.axes)
     access = panels[_flat(problem.batch_axes), position // width, _flat(operand.depth), position % width]
     return _with(problem, side, replace(operand, access=access, panel=width), turned_axis=2)
@@ -61,7 +61,7 @@ def with_border(problem: Contraction, dtype: str) -> Contraction:
     def element(*axes: Axis) -> Expr:
         return access.tensor[tuple(axis + form.lowest for axis, form in zip(axes, forms, strict=True))]
 
-    copy = compute(f"{access.tensor.name}_padded", [form.highest - form.lowest + 1 for form in forms], dtype, element)
+    copy = compute(f"{problem.output.name}_a_padded", [form.highest - form.lowest + 1 for form in forms], dtype, element)
     shifted = copy[tuple(index - form.lowest for index, form in zip(access.indices, forms, strict=True))]
     return _with(problem, "a", replace(problem.a, access=shifted))
 
@@ -78,23 +78,23 @@ def with_aligned_depth(problem: Contraction, multiple: int, kept: int) -> Contra
     sides: tuple[Side, ...] = ("a", "b")
     for side in sides:
         operand: Operand = getattr(problem, side)
-        access = _copy_with_inner(operand.access, merged, inner)
+        access = _copy_with_inner(f"{problem.output.name}_{side}_aligned", operand.access, merged, inner)
         problem = _with(problem, side, Operand(access, operand.axes, (*outer, inner)))
     return problem
 
 
-def _copy_with_inner(access: Access, merged: tuple[Axis, ...], inner: Axis) -> Access:
+def _copy_with_inner(name: str, access: Access, merged: tuple[Axis, ...], inner: Axis) -> Access:
     """A dimension that no merged axis indexes is copied as it is. One that is gives way to its other axes."""
     dims: list[tuple[Axis, Expr]] = []  # each axis of the copy, and what indexes it afterwards
     source: list[Expr] = []
     for index, extent in zip(access.indices, access.tensor.shape, strict=True):
         if any(axis in merged for axis in index.free_axes):
-            dims += [(axis, axis) for axis in index.free_axes if axis not in merged]
+            dims += [(axis, axis) for axis in index.free_axes if axis not in merged and (axis, axis) not in dims]
             source.append(index)
         else:
             dims.append((Axis(extent), index))
             source.append(dims[-1][0])
     axes, indices = zip(*dims, (inner, inner), strict=True)
     body = _at(access.tensor[tuple(source)], merged, inner)
-    copy = Tensor(f"{access.tensor.name}_aligned", tuple(axis.extent for axis in axes), access.tensor.dtype, axes, body)
+    copy = Tensor(name, tuple(axis.extent for axis in axes), access.tensor.dtype, axes, body)
     return copy[indices]

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 from autotune.codegen.index import Index
 from autotune.codegen.lowering import Point, spread
-from autotune.language.expr import Access, Axis, Call, Sum, Tensor, accesses, substitute, total, volume
+from autotune.language.expr import Access, Axis, Call, Reduce, Tensor, accesses, reductions, substitute, total, volume
 from autotune.language.linear import address, linear_indices, stays_inside
 from autotune.spec.dtypes import SIZES
 from autotune.spec.integers import dense_strides, power_of_two_in
@@ -61,7 +61,7 @@ class Operand:
 @dataclass(frozen=True, eq=False)
 class Contraction:
     output: Tensor
-    sum: Sum  # the node of the output's body that a core computes
+    sum: Reduce  # the node of the output's body that a core computes
     batch_axes: tuple[Axis, ...]
     a: Operand
     b: Operand
@@ -71,7 +71,7 @@ class Contraction:
     @lru_cache(maxsize=256)
     def of(output: Tensor) -> "Contraction":
         assert output.body is not None
-        [node] = (node for node in output.body.walk() if isinstance(node, Sum))
+        [node] = reductions(output.body)
         assert isinstance(node.body, Call) and node.body.op == "mul"
         a, b = node.body.args
         assert isinstance(a, Access) and isinstance(b, Access)
@@ -115,7 +115,7 @@ def split_depth(problem: Contraction, splits: int) -> tuple[Contraction, Tensor]
     """The problem that writes `splits` partial sums, and the output that adds them in order and applies the tail."""
     output = problem.output
     assert output.body is not None
-    partial = Tensor("partial", (splits, *output.shape), "float32", (Axis(splits), *output.axes), problem.sum)
+    partial = Tensor(f"{output.name}_partial", (splits, *output.shape), "float32", (Axis(splits), *output.axes), problem.sum)
     part = Axis(splits, "part")
     body = substitute(output.body, {problem.sum: total(partial[part, *output.axes], part)})
     return replace(problem, output=partial), replace(output, body=body)

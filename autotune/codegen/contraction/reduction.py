@@ -1,13 +1,13 @@
 """The core for few rows: both operands stream along the depth, which threads and lanes share out."""
 
 from dataclasses import dataclass
-from functools import reduce
 
-from autotune.codegen import ir, ptx
+from autotune.codegen import ir
 from autotune.codegen.builder import Builder
 from autotune.codegen.contraction.epilogue import Epilogue
 from autotune.codegen.contraction.order import Tile, TileOrder
 from autotune.codegen.contraction.problem import Contraction, Operand
+from autotune.codegen.cross_thread import across_lanes, across_warp, warp_part
 from autotune.codegen.index import Index, below, minimum
 from autotune.codegen.lowering import Lowering, lane_index, spread
 from autotune.codegen.profile import Profile, require
@@ -40,15 +40,11 @@ class Reduction:
     def _steps(self) -> int:
         return ceil_div(self.problem.k, self.tile_k * self.vector * self.splits)
 
-    def _shuffled(self, device: DeviceInfo) -> int:
-        """Threads whose sums meet in registers, before shared memory."""
-        return min(32, self.tile_k) if device.kind == "cuda" else 1
-
     def profile(self, device: DeviceInfo) -> Profile:
         p, order = self.problem, self._order
         threads, outputs = self.tile_k * self.teams, self.rows * self.columns
         require(device.kind != "cuda" or threads % 32 == 0, "a block of part of a warp")
-        steps, parts = self._steps, self.tile_k // self._shuffled(device)
+        steps, parts = self._steps, self.tile_k // warp_part(device, self.tile_k)
         require((self.splits - 1) * steps * self.tile_k * self.vector < p.k, "a split with no work")
         run = self.vector if device.is_cpu else min(self.vector, p.a.run, p.b.run)
         loads = (self.rows + self.columns) * self.vector / run
@@ -118,13 +114,12 @@ class Reduction:
 
     def _combine(self, b: Builder, tile: Tile, team: Index, member: Index, sums: ir.Memory) -> None:
         epilogue, outputs = Epilogue(b, self.problem, tile), self.rows * self.columns
-        shuffled, width = self._shuffled(b.device), self.columns * self.teams
+        shuffled, width = warp_part(b.device, self.tile_k), self.columns * self.teams
         parts, count = self.tile_k // shuffled, outputs * self.teams
         partial = b.shared("partial", "float32", count * parts) if self.tile_k > 1 else None
         own = partial or b.registers("totals", ir.FLOAT, count)
         for i in b.unrolled("i", outputs):
-            value = reduce(lambda x, y: ir.apply("add", x, y), (ir.lane(sums[i], n) for n in range(sums.element.lanes)))
-            value = b.let("total", ptx.WARP_SUM(value, shuffled) if shuffled > 1 else value)
+            value = across_warp(b, "add", across_lanes("add", sums[i]), shuffled)
             with b.when(below(member % shuffled, 1)):
                 slot = i // self.columns * width + team * self.columns + i % self.columns
                 b.assign(own[member // shuffled * count + slot], value)

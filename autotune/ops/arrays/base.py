@@ -53,6 +53,9 @@ class Kind(ABC):
     def empty(self, shape: tuple[int, ...], like: Array) -> Array: ...
 
     @abstractmethod
+    def empty_as(self, shape: tuple[int, ...], dtype: str, like: Array) -> Array: ...
+
+    @abstractmethod
     def span(self, view: Array, lowest: int, end: int, device: Device) -> Span:
         """`lowest` and `end` are in bytes from the view's first element."""
 
@@ -144,6 +147,9 @@ class TorchTensors(Kind):
 
     def empty(self, shape: tuple[int, ...], like: Array) -> Array:
         return like.new_empty(*shape) if shape else like.new_empty(())  # a tuple takes longer to parse
+
+    def empty_as(self, shape: tuple[int, ...], dtype: str, like: Array) -> Array:
+        return like.new_empty(shape, dtype=getattr(self._torch, dtype))
 
     def zeros(self, shape: tuple[int, ...], like: Array) -> Array:
         return like.new_zeros(shape)

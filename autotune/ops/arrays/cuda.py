@@ -7,6 +7,7 @@ from typing import Any
 from autotune.ops.arrays.base import CAPTURE_ADVICE, LAZY_VIEW, Array, Kind, Signature, Span, TorchTensors
 from autotune.runtime.base import Buffers, Device, Handle, Stream
 from autotune.runtime.targets import Target, open_device
+from autotune.spec.dtypes import numpy_dtype
 from autotune.spec.errors import AutotuneError, WorkloadError
 from autotune.spec.program import ALIGNMENT
 
@@ -109,6 +110,9 @@ class CuPyArrays(_CudaArrays):
 
     def empty(self, shape: tuple[int, ...], like: Array) -> Array:
         return self._cupy.ndarray(shape, like.dtype)
+
+    def empty_as(self, shape: tuple[int, ...], dtype: str, like: Array) -> Array:
+        return self._cupy.ndarray(shape, numpy_dtype(dtype))
 
     def zeros(self, shape: tuple[int, ...], like: Array) -> Array:
         return self._cupy.zeros(shape, like.dtype)

@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 from autotune.ops.arrays.base import LAZY_VIEW, Array, Kind, Signature, Span, TorchTensors
 from autotune.runtime.base import Allocation, Device, Handle, Stream, as_bytes
 from autotune.runtime.targets import open_device, resolve
+from autotune.spec.dtypes import numpy_dtype
 from autotune.spec.errors import WorkloadError
 
 
@@ -68,6 +69,9 @@ class NumPyArrays(_HostArrays):
 
     def empty(self, shape: tuple[int, ...], like: Array) -> Array:
         return np.empty(shape, like.dtype)
+
+    def empty_as(self, shape: tuple[int, ...], dtype: str, like: Array) -> Array:
+        return np.empty(shape, numpy_dtype(dtype))
 
     def zeros(self, shape: tuple[int, ...], like: Array) -> Array:
         return np.zeros(shape, like.dtype)

@@ -10,6 +10,7 @@ import pyopencl.array
 from autotune.ops.arrays.base import Array, Kind, Signature, Span
 from autotune.runtime.base import Buffers, Device, Handle, Stream
 from autotune.runtime.opencl import OpenCLDevice, all_devices
+from autotune.spec.dtypes import numpy_dtype
 from autotune.spec.errors import WorkloadError
 
 
@@ -58,6 +59,9 @@ class OpenCLArrays(Kind):
 
     def empty(self, shape: tuple[int, ...], like: Array) -> Array:
         return cl.array.empty(like.queue, shape, like.dtype, allocator=like.allocator)
+
+    def empty_as(self, shape: tuple[int, ...], dtype: str, like: Array) -> Array:
+        return cl.array.empty(like.queue, shape, numpy_dtype(dtype), allocator=like.allocator)
 
     def zeros(self, shape: tuple[int, ...], like: Array) -> Array:
         return cl.array.zeros(like.queue, shape, like.dtype, allocator=like.allocator)

@@ -24,7 +24,8 @@ class Setting:
 
     @property
     def suits_tensor_cores(self) -> bool:
-        return self.problem.a.size == 2 or self.precision == "tf32"
+        a, b = self.problem.a, self.problem.b
+        return a.tensor.dtype == b.tensor.dtype and (a.size == 2 or self.precision == "tf32")
 
     @property
     def half_sums(self) -> bool:
@@ -90,7 +91,8 @@ def choose_depth_layout(problem: Contraction, knobs: Knobs, is_usable: Callable[
     depth, size = problem.a.depth, problem.a.size
     layouts = {"direct": problem} if is_usable(problem) else {}
     if not layouts or problem.a.run * size < 16 or (depth[-1].extent * size < 64 and problem.k > depth[-1].extent):
-        kept = {"padded": len(depth) - 1} | ({"folded": 1, "im2col": 0} if len(depth) == 3 else {})
+        kept = {"padded": len(depth) - 1} | ({"folded": 1} if len(depth) == 3 else {})
+        kept |= {"im2col": 0} if len(depth) > 1 else {}
         copies = {name: with_aligned_depth(problem, 32 // size, count) for name, count in kept.items()}
         layouts |= {name: copy for name, copy in copies.items() if is_usable(copy)}
     return layouts[knobs.choice("depth_layout", list(layouts))]
@@ -98,4 +100,4 @@ def choose_depth_layout(problem: Contraction, knobs: Knobs, is_usable: Callable[
 
 def depth_layouts(problem: Contraction) -> tuple[str, ...]:
     """Those worth suggesting."""
-    return ("direct",) if problem.a.run * problem.a.size >= 16 else ("padded", "folded")
+    return ("direct",) if problem.a.run * problem.a.size >= 16 else ("padded", "folded", "im2col")

@@ -1,0 +1,85 @@
+"""Refuses a definition in which an index can leave its tensor."""
+
+import numpy as np
+
+from autotune.language.expr import Access, Axis, Call, Const, Expr, Reduce, is_condition, operands, volume
+from autotune.language.linear import linear
+from autotune.language.reference import values_over
+from autotune.spec.errors import WorkloadError
+
+_MOST_POINTS = 1 << 24  # that are tried one by one, where intervals prove nothing
+
+
+def check_body(name: str, body: Expr, axes: tuple[Axis, ...]) -> None:
+    if any(axis not in axes for axis in body.free_axes):
+        raise WorkloadError(f"{name} uses an axis that is neither one of its indices nor reduced over")
+    seen: set[tuple[Expr, tuple[Expr, ...]]] = set()
+
+    def visit(node: Expr, conditions: tuple[Expr, ...]) -> None:
+        if (node, conditions) in seen:
+            return
+        seen.add((node, conditions))
+        _check_node(name, node, conditions)
+        if isinstance(node, Call) and node.op == "where":
+            condition, if_true, if_false = node.args
+            visit(condition, conditions)
+            visit(if_true, (*conditions, *operands(condition, "and")))
+            visit(if_false, (*conditions, *(~part for part in operands(condition, "or"))))
+        else:
+            for child in node.children:
+                visit(child, conditions)
+
+    visit(body, ())
+
+
+def _check_node(name: str, node: Expr, conditions: tuple[Expr, ...]) -> None:
+    if isinstance(node, Access):
+        for position, (index, extent) in enumerate(zip(node.indices, node.tensor.shape, strict=True)):
+            where = f"in {name}, axis {position} of {node.tensor.label}"
+            if not index.is_index:
+                raise WorkloadError(f"{where} needs an index made of axes and whole numbers, with + - * // %")
+            low, high = _range(index, extent, conditions)
+            if low < 0 or high >= extent:
+                raise WorkloadError(f"{where} has length {extent}, but its index can be {low if low < 0 else high}")
+    elif isinstance(node, Call) and node.op in ("floordiv", "mod"):
+        if not (node.is_index and isinstance(divisor := node.args[1], Const) and divisor.value > 0):
+            raise WorkloadError(f"in {name}, // and % need an index on the left and a positive number on the right")
+    elif isinstance(node, Call) and node.op in ("where", "and", "or", "not"):
+        if not all(map(is_condition, node.args[:1] if node.op == "where" else node.args)):
+            raise WorkloadError(f"in {name}, where, &, | and ~ need comparisons, each in its own parentheses")
+
+
+def _range(index: Expr, extent: int, conditions: tuple[Expr, ...]) -> tuple[int, int]:
+    low, high = _interval(index)
+    axes = index.free_axes
+    if (low >= 0 and high < extent) or volume(axes) > _MOST_POINTS:
+        return low, high
+    usable = []
+    for condition in conditions:
+        wider = tuple(dict.fromkeys(axes + condition.free_axes))
+        on_axes_alone = not any(isinstance(node, Access | Reduce) for node in condition.walk())
+        if on_axes_alone and set(condition.free_axes) <= set(index.free_axes):
+            usable.append(condition)
+        elif on_axes_alone and set(condition.free_axes) & set(index.free_axes) and volume(wider) <= _MOST_POINTS:
+            usable.append(condition)
+            axes = wider
+    values, *masks = np.broadcast_arrays(*(values_over(expr, axes) for expr in (index, *usable)))
+    reached = values[np.logical_and.reduce([np.ones(values.shape, bool), *(mask != 0 for mask in masks)])]
+    return (int(reached.min()), int(reached.max())) if reached.size else (0, 0)
+
+
+def _interval(index: Expr) -> tuple[int, int]:
+    if form := linear(index):
+        return form.lowest, form.highest
+    assert isinstance(index, Call)
+    (a, b), (c, d) = map(_interval, index.args)
+    if index.op in ("floordiv", "mod"):
+        return (a // max(1, c), b // max(1, c)) if index.op == "floordiv" else (0, c - 1)
+    ends = {
+        "add": (a + c, b + d),
+        "sub": (a - d, b - c),
+        "mul": (a * c, a * d, b * c, b * d),
+        "maximum": (max(a, c), max(b, d)),
+        "minimum": (min(a, c), min(b, d)),
+    }[index.op]
+    return min(ends), max(ends)

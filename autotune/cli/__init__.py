@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli import bench, best, devices, tasks, tune
-from autotune.spec.errors import AutotuneError, NoKernelError
+from autotune.cli import bench, best, devices, serve, tasks, tune
+from autotune.spec.errors import AutotuneError, NoDeviceError, NoKernelError
 from autotune.spec.version import VERSION
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (tune.tune, tasks.tasks, best.best, bench.bench, devices.devices):
+for command in (tune.tune, tasks.tasks, best.best, bench.bench, serve.serve, devices.devices):
     app.command()(command)
 
 
@@ -28,14 +28,14 @@ def _top(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit status: 0 done, 1 a workload got no valid kernel, 2 bad usage or input, 130 interrupted."""
+    """Exit status: 0 done, 1 no valid kernel or no device left, 2 bad usage or input, 130 interrupted."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
         try:
             return app(arguments, prog_name="autotune", standalone_mode=False) or 0
         except (KeyboardInterrupt, typer.Abort):
             return 130
-        except NoKernelError as error:
+        except (NoKernelError, NoDeviceError) as error:
             print("\n".join(f"error: {line}" for line in str(error).splitlines()), file=sys.stderr)
             return 1
         except BrokenPipeError:  # the reader, such as `head`, has had enough

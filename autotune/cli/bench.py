@@ -1,14 +1,16 @@
 import statistics
 import sys
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from autotune.cli.options import AsJson, Sources, TargetName
+from autotune.cli.options import AsJson, DeviceName, Insecure, Servers, Sources, TargetName, TlsAuthority
 from autotune.cli.output import cell, print_rows
 from autotune.spec.durations import format_seconds
+from autotune.spec.errors import AutotuneError
 
 
 def bench(
@@ -20,6 +22,10 @@ def bench(
     torch_compile: Annotated[
         bool, typer.Option("--torch-compile", help="On CUDA, time torch.compile as well.")
     ] = False,
+    rpc: Servers = None,
+    device: DeviceName = None,
+    tls_ca: TlsAuthority = None,
+    insecure: Insecure = False,
     as_json: AsJson = False,
 ) -> None:
     """Time the tuned config, the default one and the vendor library side by side."""
@@ -27,15 +33,26 @@ def bench(
 
     from autotune.cli.sources import read_tasks
     from autotune.jobs.bench import bench as bench_task
+    from autotune.jobs.bench import bench_remotely
     from autotune.logs.best import LogIndex
     from autotune.logs.files import read_logs
+    from autotune.measure.placement import Placement
     from autotune.runtime.targets import describe, resolve
-    from autotune.search.tune import DEFAULT_LOG
+    from autotune.search.tune import DEFAULT_LOG, DEFAULT_TIMEOUT
 
-    tasks, chosen = read_tasks(sources), resolve(target)
+    if rpc and torch_compile:
+        raise AutotuneError("--torch-compile does not go with --rpc: run bench on the device's machine")
+    tasks = read_tasks(sources)
+    placement = Placement(target, rpc=rpc, device=device, tls_ca=tls_ca, insecure=insecure)
     logs = LogIndex(read_logs(log or Path().glob(DEFAULT_LOG)))
-    print(f"Timing on {chosen} ({describe(chosen).name})", file=sys.stderr)
-    rows = [bench_task(task, chosen, logs, torch_compile) for task in tqdm(tasks, leave=False, disable=None)]
+    if rpc:
+        with closing(placement.open(DEFAULT_TIMEOUT)) as measurer:
+            print(f"Timing on {placement} ({measurer.device.name})", file=sys.stderr)
+            rows = [bench_remotely(task, measurer, logs) for task in tqdm(tasks, leave=False, disable=None)]
+    else:
+        chosen = resolve(target)
+        print(f"Timing on {chosen} ({describe(chosen).name})", file=sys.stderr)
+        rows = [bench_task(task, chosen, logs, torch_compile) for task in tqdm(tasks, leave=False, disable=None)]
     columns = {
         **{name: cell(name, format_seconds) for name in ("tuned", "default")},
         "vendor": cell("peer_seconds", format_seconds),
@@ -54,7 +71,9 @@ def bench(
         ]
         summary += f"; {statistics.geometric_mean(serial):.2f} without dependent launch" if serial else ""
         print(summary, file=sys.stderr if as_json else sys.stdout)
-    if len(ratios) < len(rows):
+    if rpc:
+        print("Vendor libraries are timed only by a bench on the device's own machine.", file=sys.stderr)
+    elif len(ratios) < len(rows):
         print(
             "Some rows have no vendor time: a GPU needs PyTorch with CUDA, a CPU float32 and the onnx extra.",
             file=sys.stderr,

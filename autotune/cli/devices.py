@@ -1,45 +1,64 @@
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
 
-from autotune.cli.options import AsJson
-from autotune.cli.output import cell, print_rows
+from autotune.cli.options import AsJson, Insecure, Servers, TlsAuthority
+from autotune.cli.output import Row, cell, print_rows
+from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import DeviceError
 
 
-def devices(as_json: AsJson = False) -> None:
-    """List the targets, and say why a missing one is missing."""
+def devices(
+    rpc: Servers = None, tls_ca: TlsAuthority = None, insecure: Insecure = False, as_json: AsJson = False
+) -> None:
+    """List the targets, here or on servers, and say why a missing one is missing."""
+    rows = [_server_row(server, tls_ca, insecure) for server in rpc] if rpc else list(_local_rows())
+    print_rows(
+        rows, {name.replace("_", " "): cell(name) for name in ("target", "device", "compute_units", "note")}, as_json
+    )
+
+
+def _row(target: object, info: DeviceInfo | None, note: object) -> Row:
+    return {
+        "target": str(target),
+        "device": info and info.name,
+        "compute_units": info and info.compute_units,
+        "available": info is not None,
+        "note": str(note),
+    }
+
+
+def _local_rows() -> Iterator[Row]:
     from autotune.runtime import targets
 
     default = None
     with suppress(DeviceError):
         default = targets.resolve(None)
-    rows: list[dict[str, Any]] = []
-
-    def add_missing(name: str, error: DeviceError) -> None:
-        rows.append({"target": name, "device": None, "compute_units": None, "available": False, "note": str(error)})
-
     for kind in targets.KINDS:
         try:
             found = targets.targets_of(kind)
         except DeviceError as error:
-            add_missing(kind, error)
+            yield _row(kind, None, error)
             continue
         for target in found:
             try:
                 info = targets.describe(target)
             except DeviceError as error:
-                add_missing(str(target), error)
+                yield _row(target, None, error)
                 continue
-            note = info.driver + ("; the default" if target == default else "")
-            rows.append(
-                {
-                    "target": str(target),
-                    "device": info.name,
-                    "compute_units": info.compute_units,
-                    "available": True,
-                    "note": note,
-                }
-            )
-    print_rows(
-        rows, {name.replace("_", " "): cell(name) for name in ("target", "device", "compute_units", "note")}, as_json
-    )
+            yield _row(target, info, info.driver + ("; the default" if target == default else ""))
+
+
+def _server_row(server: str, tls_ca: Path | None, insecure: bool) -> Row:
+    from autotune.measure.rpc.connection import Endpoint
+    from autotune.measure.rpc.fleet import describe
+
+    endpoint = Endpoint.of(server, tls_ca, insecure)
+    try:
+        offer = describe(endpoint)
+    except DeviceError as error:
+        return _row(endpoint.address, None, error)
+    note = f"{offer.target} of {offer.host}; {offer.device.driver}; autotune {offer.version}"
+    if limits := offer.limits:
+        note += f"; up to {limits.memory_bytes >> 20} MB, and {limits.trial_seconds:g} s a trial"
+    return _row(endpoint.address, offer.device, note)

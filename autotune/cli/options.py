@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,4 +12,12 @@ TargetName = Annotated[
         "--target", help="cuda, cuda:1, opencl, opencl:cpu, opencl:gpu or opencl:1. Default: the best present."
     ),
 ]
+Servers = Annotated[
+    list[str] | None, typer.Option("--rpc", metavar="HOST:PORT", help="A device lent by `autotune serve`. Repeatable.")
+]
+DeviceName = Annotated[
+    str | None, typer.Option("--device", help="Part of a model's name, where the remote devices differ.")
+]
+TlsAuthority = Annotated[Path | None, typer.Option("--tls-ca", help="Reach servers by TLS, trusting this certificate.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Reach servers beyond loopback with no TLS.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]

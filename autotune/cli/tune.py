@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli.options import AsJson, Sources, TargetName
+from autotune.cli.options import AsJson, DeviceName, Insecure, Servers, Sources, TargetName, TlsAuthority
 from autotune.cli.output import cell, print_rows
 from autotune.spec.durations import format_seconds
 from autotune.spec.errors import AutotuneError
@@ -25,6 +25,14 @@ def tune(
         int | None, typer.Option(help="End a workload after this many trials with no gain.")
     ] = None,
     timeout: Annotated[str, typer.Option(help="Seconds for one trial.")] = "10",
+    rpc: Servers = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler, or 'local' for all devices here.")
+    ] = None,
+    device: DeviceName = None,
+    device_wait: Annotated[str, typer.Option(help="How long to wait when no remote device is there.")] = "60",
+    tls_ca: TlsAuthority = None,
+    insecure: Insecure = False,
     as_json: AsJson = False,
 ) -> None:
     """Search for the fastest kernels, and log every trial."""
@@ -45,6 +53,12 @@ def tune(
             knobs=dict(map(_parse_knob, knob or ())),
             early_stopping=early_stopping,
             timeout=timeout,
+            rpc=rpc,
+            cluster=cluster,
+            device=device,
+            device_wait=device_wait,
+            tls_ca=tls_ca,
+            insecure=insecure,
         )
     except search.PartlyTunedError as error:
         results, failure = error.results, error

@@ -13,7 +13,7 @@ from autotune.language.task import Task
 from autotune.logs.best import LogIndex
 from autotune.measure.harness import Harness, Trial
 from autotune.measure.local import exclusive_use
-from autotune.measure.protocol import Problem
+from autotune.measure.protocol import Measurer, Problem
 from autotune.ops.dispatch import from_logs
 from autotune.runtime.targets import Target, open_device
 from autotune.schedule.space import Space
@@ -21,6 +21,7 @@ from autotune.search.problems import random_problem
 from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import numpy_dtype
 from autotune.spec.errors import AutotuneError, NoKernelError
+from autotune.spec.program import Program
 
 _ROUNDS = 15
 _SPIN_SECONDS = 0.12  # a CPU library's threads keep spinning for a while after its call
@@ -44,12 +45,7 @@ class Row:
 
 def bench(task: Task, target: Target, logs: LogIndex, with_torch_compile: bool = False) -> Row:
     device = open_device(target)
-    space = Space(task, device.info)
-    tuned = from_logs(space, (logs,))
-    ours = tuned or space.default
-    programs = {"default": space.default.plan.program()} | ({"tuned": tuned.plan.program()} if tuned else {})
-    if device.info.has_dependent_launch:
-        programs["serial"] = ours.plan.program().without_dependent_launch()
+    schedule, programs = _contenders(task, device.info, logs)
     problem = random_problem(task.definition, seed=1)
 
     with exclusive_use(target), device.current():
@@ -65,11 +61,39 @@ def bench(task: Task, target: Target, logs: LogIndex, with_torch_compile: bool =
             _check_peer(task, peer, problem)
         samplers = {name: trial.sample for name, trial in trials.items()}
         times = _medians(samplers | {peer.name: peer.sample for peer in peers}, device.info.is_cpu)
+    return _row(task, schedule, times, peers)
 
+
+def bench_remotely(task: Task, measurer: Measurer, logs: LogIndex) -> Row:
+    """With no peers: a measurer runs only programs."""
+    schedule, programs = _contenders(task, measurer.device, logs)
+    problem = random_problem(task.definition, seed=1)
+    try:
+        results = dict(zip(programs, measurer.compare(problem, list(programs.values())).result(), strict=True))
+    finally:
+        measurer.forget(problem)
+    for name, result in results.items():
+        if result.status != "ok":
+            raise NoKernelError(f"the {name} config of {task} ends in {result.status}: {result.message}")
+    return _row(task, schedule, {name: result.median for name, result in results.items()}, [])
+
+
+def _contenders(task: Task, device: DeviceInfo, logs: LogIndex) -> tuple[str, dict[str, Program]]:
+    """The name of the schedule that would run, and our programs to time."""
+    space = Space(task, device)
+    tuned = from_logs(space, (logs,))
+    ours = tuned or space.default
+    programs = {"default": space.default.plan.program()} | ({"tuned": tuned.plan.program()} if tuned else {})
+    if device.has_dependent_launch:
+        programs["serial"] = ours.plan.program().without_dependent_launch()
+    return ours.schedule.name, programs
+
+
+def _row(task: Task, schedule: str, times: dict[str, float], peers: list[Peer]) -> Row:
     fastest = min((peer.name for peer in peers if peer.is_vendor), key=times.__getitem__, default=None)
     return Row(
         workload=str(task),
-        schedule=ours.schedule.name,
+        schedule=schedule,
         tuned=times.get("tuned"),
         default=times["default"],
         without_dependent_launch=times.get("serial"),

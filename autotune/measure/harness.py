@@ -21,7 +21,18 @@ _LONGEST_SAMPLE_SECONDS = 0.03
 
 def input_sets(device: DeviceInfo, nbytes: int) -> int:
     """How many copies of the inputs a timing rotates through, so that together they exceed twice the cache."""
-    return max(2, min(64, 2 * device.cache_bytes // nbytes + 1))
+    return max(2, min(64, 2 * device.cache_bytes // max(nbytes, 1) + 1))
+
+
+def problem_bytes(device: DeviceInfo, input_bytes: int, expected_bytes: int) -> int:
+    """The device memory that a harness takes, but for its bands."""
+    return input_sets(device, input_bytes) * input_bytes + expected_bytes
+
+
+def program_bytes(device: DeviceInfo, input_bytes: int, program: Program) -> int:
+    """What a trial adds to that."""
+    copies = {"packed": input_sets(device, input_bytes), "scratch": 1, "output": 1}
+    return sum(buffer.nbytes * copies.get(buffer.role, 0) for buffer in program.buffers)
 
 
 class _Banded:

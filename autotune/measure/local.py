@@ -3,7 +3,6 @@
 import itertools
 import os
 import queue
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -16,14 +15,15 @@ from autotune.measure import messages
 from autotune.measure.checker import checker_source
 from autotune.measure.process import Worker, WorkerFault
 from autotune.measure.protocol import Measurement, Problem
+from autotune.measure.threads import switch_quickly
 from autotune.runtime.cache import cache_folder, limit_bytes
 from autotune.runtime.targets import Target, describe
+from autotune.spec.errors import DeviceError
 from autotune.spec.program import Program
 
 _TRIAL_ROUNDS = 3
 _FINAL_ROUNDS = 9
 _MOST_COMPILERS = 32
-_SWITCH_SECONDS = 1e-4
 _LEAST_COMPILE_SECONDS = 30
 
 Binary = bytes | Measurement  # or why there is none
@@ -63,29 +63,32 @@ class LocalMeasurer:
         self._quiet = threading.Condition()
         self._problems: dict[Problem, int] = {}
         self._numbers = itertools.count()
-        # Our threads wait for the interpreter after each read and write, and the search hardly ever lets go of it.
-        self._switch_interval = sys.getswitchinterval()
-        sys.setswitchinterval(min(self._switch_interval, _SWITCH_SECONDS))
+        self._restore_switching = switch_quickly()
         self._trial_threads.submit(self._start_runner)
 
     def _start_runner(self) -> None:
         with self._device_free:
             self._runner.start()
 
-    def submit(self, problem: Problem, programs: Sequence[Program]) -> list[Future[Measurement]]:
+    def submit(
+        self, problem: Problem, programs: Sequence[Program], timeout: float | None = None
+    ) -> list[Future[Measurement]]:
         def trial(program: Program, binaries: list[Future[Binary]]) -> Measurement:
-            return self._measure(problem, [program], [binaries], _TRIAL_ROUNDS)[0]
+            return self._measure(problem, [program], [binaries], _TRIAL_ROUNDS, timeout)[0]
 
         compiled = self._begin(problem, programs)
         return [self._trial_threads.submit(trial, *each) for each in zip(programs, compiled, strict=True)]
 
-    def compare(self, problem: Problem, programs: Sequence[Program]) -> Future[list[Measurement]]:
+    def compare(
+        self, problem: Problem, programs: Sequence[Program], timeout: float | None = None
+    ) -> Future[list[Measurement]]:
         def finals(compiled: list[list[Future[Binary]]]) -> list[Measurement]:
-            results = self._measure(problem, programs, compiled, _FINAL_ROUNDS)
+            results = self._measure(problem, programs, compiled, _FINAL_ROUNDS, timeout)
             if len(results) == len(programs):
                 return results
             # One of them took the worker down: find out which.
-            return [self._measure(problem, [p], [c], _FINAL_ROUNDS)[0] for p, c in zip(programs, compiled, strict=True)]
+            pairs = zip(programs, compiled, strict=True)
+            return [self._measure(problem, [p], [c], _FINAL_ROUNDS, timeout)[0] for p, c in pairs]
 
         return self._trial_threads.submit(finals, self._begin(problem, programs))
 
@@ -118,11 +121,19 @@ class LocalMeasurer:
             return Measurement("compile_error", message=reply.error) if reply.error else reply.binary
         except WorkerFault as fault:
             return Measurement("timeout" if fault.timed_out else "compile_error", message=f"compiling: {fault}")
+        except DeviceError:  # no fault of the source, so its next trial should compile it afresh
+            self._binary.cache_clear()
+            raise
         finally:
             self._idle.put(compiler)
 
     def _measure(
-        self, problem: Problem, programs: Sequence[Program], compiled: list[list[Future[Binary]]], rounds: int
+        self,
+        problem: Problem,
+        programs: Sequence[Program],
+        compiled: list[list[Future[Binary]]],
+        rounds: int,
+        timeout: float | None,
     ) -> list[Measurement]:
         """One measurement for each program or, after a fault that ends them all, just one."""
         outcomes = [[future.result() for future in own] for own in compiled]
@@ -140,11 +151,11 @@ class LocalMeasurer:
             if number not in self._runner.problems:
                 self._runner.set_up(messages.Load(number, problem, keep=list(self._problems.values())))
                 self._runner.problems.add(number)
-            return self._run(messages.Measure(number, list(programs), binaries, rounds))
+            return self._run(messages.Measure(number, list(programs), binaries, rounds), timeout or self._timeout)
 
-    def _run(self, request: messages.Measure) -> list[Measurement]:
+    def _run(self, request: messages.Measure, timeout: float) -> list[Measurement]:
         try:
-            reply = self._runner.ask(request, self._timeout * len(request.programs))
+            reply = self._runner.ask(request, timeout * len(request.programs))
         except WorkerFault as fault:
             return [Measurement("timeout" if fault.timed_out else "runtime_error", message=str(fault))]
         results = [Measurement("runtime_error", message=reply.error)] if reply.error else reply.measurements
@@ -156,7 +167,7 @@ class LocalMeasurer:
         self._problems.pop(problem, None)
 
     def close(self) -> None:
-        sys.setswitchinterval(self._switch_interval)
+        self._restore_switching()
         self._problems.clear()
         for threads in (self._compile_threads, self._trial_threads):
             threads.shutdown(wait=False, cancel_futures=True)

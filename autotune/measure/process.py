@@ -1,5 +1,6 @@
 """A worker process as its parent sees it: started on demand, and killed after any fault."""
 
+import math
 import os
 import shutil
 import signal
@@ -18,6 +19,7 @@ from autotune.runtime.targets import Target
 from autotune.spec.errors import DeviceError, DeviceMemoryError
 
 SET_UP_SECONDS = 120
+_WATCH_SECONDS = 0.25
 # Started from a string rather than by multiprocessing, which would import the user's script again.
 _BOOTSTRAP = "import sys; sys.path.insert(0, sys.argv.pop(1)); from autotune.measure.worker import main; main()"
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
@@ -76,22 +78,23 @@ class Worker:
         process = self._process
         if not (process and process.stdin and process.stdout):
             raise DeviceError("the measurer was closed")
-        expired = threading.Event()
+        answered, expired = threading.Event(), threading.Event()
 
-        def expire() -> None:
-            expired.set()
-            _kill(process)
+        def watch() -> None:
+            # In steps, so that time for which this process was suspended is not held against the program.
+            steps = math.ceil(timeout / _WATCH_SECONDS)
+            if not any(answered.wait(timeout / steps) for _ in range(steps)):
+                expired.set()
+                _kill(process)
 
-        timer = threading.Timer(min(timeout, threading.TIMEOUT_MAX), expire)
-        timer.daemon = True
-        timer.start()
+        threading.Thread(target=watch, daemon=True).start()
         try:
             messages.send(process.stdin, request)
             reply = msgspec.msgpack.decode(messages.receive(process.stdout), type=Reply)
         except (EOFError, OSError, ValueError, msgspec.DecodeError):
             raise self._fault(process, timeout if expired.is_set() else None) from None
         finally:
-            timer.cancel()
+            answered.set()
         if reply.is_out_of_memory:
             raise DeviceMemoryError(reply.error)
         return reply

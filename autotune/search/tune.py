@@ -8,8 +8,7 @@ from typing import Any
 
 from autotune.language.task import Task
 from autotune.logs.files import LogWriter, PathLike
-from autotune.measure.local import LocalMeasurer
-from autotune.runtime.targets import resolve
+from autotune.measure.placement import DEFAULT_DEVICE_WAIT, Placement
 from autotune.schedule.knobs import Config
 from autotune.schedule.registry import Schedule, all_schedules
 from autotune.search.progress import Progress
@@ -46,6 +45,12 @@ def tune(
     early_stopping: int | None = None,
     timeout: float | str = DEFAULT_TIMEOUT,
     progress: bool = True,
+    rpc: str | Sequence[str] | None = None,
+    cluster: str | None = None,
+    device: str | None = None,
+    device_wait: float | str = DEFAULT_DEVICE_WAIT,
+    tls_ca: PathLike | None = None,
+    insecure: bool = False,
 ) -> list[TuneResult]:
     """Searches for each task's fastest kernel, and appends every trial to `log`.
 
@@ -53,6 +58,11 @@ def tune(
     for the whole call and `timeout` for one trial, in seconds or as "90s", "10m" or "1h30m". `schedule` limits
     the search to some schedules, and `knobs` holds some knobs fixed. `early_stopping` ends a task after that
     many trials with no gain.
+
+    `rpc` measures on one or more servers, each "HOST:PORT", and `cluster` on the workers of a Dask scheduler or,
+    given "local", on all of this machine's devices. `device` is part of a model's name, to pick among several.
+    With no device for `device_wait`, `NoDeviceError` ends the run. A server beyond loopback needs `tls_ca`, the
+    certificate to trust, or `insecure`.
 
     Returns one result for each task. If any got no valid kernel, the others are still tuned, and then
     `NoKernelError` is raised.
@@ -70,11 +80,14 @@ def tune(
         schedules=_schedules([schedule] if isinstance(schedule, str) else schedule) if schedule else None,
         knobs=knobs,
     )
-    chosen, trial_seconds, distinct = resolve(target), parse_seconds("timeout", timeout), list(dict.fromkeys(wanted))
+    placement = Placement(
+        target, rpc=rpc, cluster=cluster, device=device, device_wait=device_wait, tls_ca=tls_ca, insecure=insecure
+    )
+    trial_seconds, distinct = parse_seconds("timeout", timeout), list(dict.fromkeys(wanted))
     writer = LogWriter(log)
-    with closing(LocalMeasurer(chosen, trial_seconds)) as measurer:
+    with closing(placement.open(trial_seconds)) as measurer:
         if progress:
-            print(f"Tuning on {chosen} ({measurer.device.name}), logging to {writer.path}", file=sys.stderr)
+            print(f"Tuning on {placement} ({measurer.device.name}), logging to {writer.path}", file=sys.stderr)
         with closing(Progress(len(distinct), trials, progress)) as bar:
             by_task = {result.task: result for result in Session(measurer, writer, options, bar).run(distinct)}
     results = [by_task[task] for task in wanted]

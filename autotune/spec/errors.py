@@ -20,6 +20,10 @@ class DeviceMemoryError(DeviceError):
     """The device has too little free memory."""
 
 
+class NoDeviceError(DeviceError):
+    """No remote device can be reached, or none is left. What was measured is in the log."""
+
+
 class CompileError(AutotuneError):
     """The device's compiler rejected a kernel."""
 
@@ -38,6 +42,10 @@ class NotTunedError(AutotuneError):
 
 class AutotuneWarning(UserWarning):
     """Work goes on, but not as well as it could: an untuned workload, a skipped log line."""
+
+
+def missing_extra(library: str, extra: str) -> AutotuneError:
+    return AutotuneError(f'{library} is not installed: run pip install ".[{extra}]" in a clone of autotune')
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

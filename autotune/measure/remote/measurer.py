@@ -1,0 +1,125 @@
+"""Measures on remote devices of one model. A trial whose device is lost runs again, there or on another."""
+
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol
+
+from autotune.measure.protocol import Measurement, Problem
+from autotune.measure.remote.models import model_of
+from autotune.measure.remote.wire import Offer, ProblemHeader, Trials
+from autotune.measure.threads import switch_quickly
+from autotune.spec.device import DeviceInfo
+from autotune.spec.errors import DeviceError, NoDeviceError
+from autotune.spec.program import Program
+
+SILENCE_SECONDS = 10  # with no answer for this long, the other side counts as lost
+_MOST_ATTEMPTS = 10
+_MOST_IN_FLIGHT = 1024
+_POLL_SECONDS = 0.05
+
+
+class ConnectionLost(DeviceError):
+    """The request may or may not have run. It says nothing about the program."""
+
+
+@dataclass(eq=False)
+class Shipment:
+    """A problem, ready to be sent."""
+
+    header: ProblemHeader
+    parts: list[memoryview]
+    is_dropped: bool = False
+
+    @staticmethod
+    def of(problem: Problem, device: DeviceInfo) -> "Shipment":
+        inputs = [(name, data.nbytes) for name, data in problem.inputs.items()]
+        header = ProblemHeader(
+            uuid.uuid4().hex, model_of(device), inputs, problem.expected.nbytes, problem.dtype, problem.tolerance
+        )
+        return Shipment(header, [part.cast("B") for part in (*problem.inputs.values(), problem.expected)])
+
+
+class Fleet(Protocol):
+    """Devices of one model that come and go."""
+
+    device: DeviceInfo
+
+    def offers(self) -> list[Offer]:
+        """Those within reach now."""
+
+    def trouble(self) -> str:
+        """Why there are none."""
+
+    def measure(self, shipment: Shipment, trials: Trials) -> list[Measurement]:
+        """One attempt, which may end in `ConnectionLost`."""
+
+    def drop(self, shipment: Shipment) -> None:
+        """Does not wait."""
+
+    def close(self) -> None:
+        """Also ends the attempts in progress."""
+
+
+class RemoteMeasurer:
+    def __init__(self, fleet: Fleet, timeout: float, device_wait: float) -> None:
+        self.device = fleet.device
+        self._fleet, self._timeout, self._device_wait = fleet, timeout, device_wait
+        self.shares_host = self.device.is_cpu and any(offer.host == socket.gethostname() for offer in fleet.offers())
+        self._shipments: dict[Problem, Shipment] = {}
+        self._threads = ThreadPoolExecutor(_MOST_IN_FLIGHT)
+        self._closed = threading.Event()
+        self._restore_switching = switch_quickly()
+
+    @property
+    def parallelism(self) -> int:
+        return max(1, sum(offer.parallelism for offer in self._fleet.offers()))
+
+    def submit(self, problem: Problem, programs: Sequence[Program]) -> list[Future[Measurement]]:
+        shipment = self._shipment(problem)
+        return [self._threads.submit(lambda one: self._measure(shipment, [one], False)[0], each) for each in programs]
+
+    def compare(self, problem: Problem, programs: Sequence[Program]) -> Future[list[Measurement]]:
+        return self._threads.submit(self._measure, self._shipment(problem), list(programs), True)
+
+    def _shipment(self, problem: Problem) -> Shipment:
+        if problem not in self._shipments:
+            self._shipments[problem] = Shipment.of(problem, self.device)
+        return self._shipments[problem]
+
+    def _measure(self, shipment: Shipment, programs: list[Program], are_finals: bool) -> list[Measurement]:
+        trials = Trials(shipment.header.key, programs, self._timeout, are_finals)
+        for _ in range(_MOST_ATTEMPTS):
+            self._wait_for_a_device(shipment)
+            try:
+                return self._fleet.measure(shipment, trials)
+            except ConnectionLost as error:
+                cause = str(error)
+        raise NoDeviceError(f"no device is left that can finish a trial, after {_MOST_ATTEMPTS} attempts: {cause}")
+
+    def _wait_for_a_device(self, shipment: Shipment) -> None:
+        deadline = time.monotonic() + self._device_wait
+        while not (shipment.is_dropped or self._closed.is_set()):
+            if self._fleet.offers():
+                return
+            if time.monotonic() > deadline:
+                raise NoDeviceError(
+                    f"no device is left, after waiting {self._device_wait:g} s: {self._fleet.trouble()}"
+                )
+            self._closed.wait(_POLL_SECONDS)
+        raise CancelledError
+
+    def forget(self, problem: Problem) -> None:
+        if shipment := self._shipments.pop(problem, None):
+            shipment.is_dropped = True
+            self._fleet.drop(shipment)
+
+    def close(self) -> None:
+        self._restore_switching()
+        self._closed.set()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._fleet.close()

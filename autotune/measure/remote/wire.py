@@ -1,0 +1,110 @@
+"""The messages between a tuner and a remote device: MessagePack maps, checked against these types as they are read.
+
+A reader ignores fields that it does not know, so a new field with a default keeps `PROTOCOL` as it is. So does a
+new call. Anything that an older peer would misread needs the next number. `Program`, `Measurement` and `DeviceInfo`
+travel too, under the same rule.
+"""
+
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from autotune.measure.protocol import Measurement, Problem
+from autotune.spec.device import DeviceInfo
+from autotune.spec.dtypes import FLOATS
+from autotune.spec.errors import DeviceError
+from autotune.spec.program import Program
+
+PROTOCOL = 1
+MOST_PROGRAMS = 32
+
+Key = Annotated[str, Meta(min_length=1, max_length=64)]  # of a problem; the tuner draws it at random
+Size = Annotated[int, Meta(gt=0)]
+_Message = TypeVar("_Message", bound=Struct)
+
+
+class MalformedMessage(DeviceError):
+    pass
+
+
+class Limits(Struct, frozen=True):
+    message_bytes: int
+    memory_bytes: int
+    trial_seconds: float
+
+
+class Offer(Struct, frozen=True):
+    """A device that a server or a worker lends."""
+
+    device: DeviceInfo
+    target: str
+    host: str
+    parallelism: int
+    version: str
+    limits: Limits | None = None
+
+
+class Holding(Struct):
+    problems: list[Key] = []
+
+
+class ProblemHeader(Struct):
+    """A problem without its data, which follows it: each input in this order, then the expected output."""
+
+    key: Key
+    model: str
+    inputs: list[tuple[str, Size]]
+    expected_bytes: Size
+    dtype: str
+    tolerance: Annotated[float, Meta(ge=0)]
+
+    def __post_init__(self) -> None:
+        if self.tolerance and (self.dtype not in FLOATS or self.expected_bytes % 4):
+            raise ValueError("a tolerance needs a floating-point output, and its expected values as float32")
+
+    @property
+    def sizes(self) -> list[int]:
+        return [*(nbytes for _, nbytes in self.inputs), self.expected_bytes]
+
+    def problem(self, parts: list[memoryview]) -> Problem:
+        inputs = {name: part for (name, _), part in zip(self.inputs, parts[:-1], strict=True)}
+        return Problem(inputs, parts[-1], self.dtype, self.tolerance)
+
+
+class Chunk(Struct):
+    data: bytes
+
+
+class Trials(Struct):
+    problem: Key
+    programs: Annotated[list[Program], Meta(min_length=1, max_length=MOST_PROGRAMS)]
+    timeout: Annotated[float, Meta(gt=0)]
+    are_finals: bool = False
+
+    def __post_init__(self) -> None:
+        for program in self.programs:
+            if len(program.with_role("output")) != 1 or any(buffer.nbytes < 0 for buffer in program.buffers):
+                raise ValueError("a program needs one output buffer, and no buffer of a negative size")
+
+
+class Results(Struct):
+    measurements: list[Measurement]
+
+
+class Done(Struct):
+    pass
+
+
+encode = msgspec.msgpack.encode
+
+
+def decode(payload: bytes, kind: type[_Message]) -> _Message:
+    try:
+        return msgspec.msgpack.decode(payload, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise MalformedMessage(f"malformed {kind.__name__} message: {error}") from None
+
+
+def mismatch(tuners: object) -> str:
+    return f"the tuner speaks protocol {tuners} and the device's side {PROTOCOL}: install the same autotune on both"

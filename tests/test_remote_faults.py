@@ -140,7 +140,7 @@ def test_a_plain_dask_worker_measures_on_its_real_device(processes):
 
 
 def test_a_local_cluster_from_a_script_with_no_main_guard(processes, tmp_path):
-    call = f"autotune.tune({WORKLOAD!r}, {CPU!r}, 2, tuner='random', cluster='local', progress=False)"
+    call = f"autotune.tune({WORKLOAD!r}, {CPU!r}, 2, tuner='random', cluster='local')"
     (tmp_path / "script.py").write_text(f"import autotune\nprint({call}[0].trials)")
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "2\n"), done.stderr

@@ -99,6 +99,14 @@ def test_tune_remotely_then_apply_locally(server, capsys):
     assert main(["bench", DENSE, "--rpc", server.address, "--json"]) == 0
     [row] = json.loads(capsys.readouterr().out)
     assert (row["schedule"], row["tuned"] > 0, row["default"] > 0) == (tuned["schedule"], True, True)
+    assert row["peer"] in ("numpy", "onnxruntime")
+    assert row["ratio"] == row["peer_seconds"] / row["tuned"]
+
+
+def test_a_workload_that_the_server_does_not_know_is_timed_with_no_peer(server):
+    with connect(server) as measurer:
+        reply = measurer.compare_with_peers(PROBLEM, [program(RIGHT)], "doubled:n=1000")
+    assert ([each.status for each in reply.measurements], reply.peers, reply.note) == (["ok"], [], "")
 
 
 def test_devices(server, capsys):
@@ -109,7 +117,7 @@ def test_devices(server, capsys):
 
 
 def test_the_server_imports_no_search_and_no_template():
-    script = "import sys, autotune.cli, autotune.measure.local, autotune.measure.rpc.server;"
+    script = "import sys, autotune.cli, autotune.jobs.served_peers, autotune.measure.rpc.server;"
     script += "print({'xgboost', 'autotune.templates', 'autotune.language', 'autotune.search'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
@@ -234,6 +242,7 @@ def test_a_dead_tuners_memory_is_given_back(monkeypatch):
         ("tune {dense} --rpc {address} --target cdua", "did you mean 'cuda'"),
         ("tune {dense} --rpc {address} --tls-ca missing.pem", "cannot read missing.pem"),
         ("tune {dense} --rpc {address} --device-wait soon", "such as 90s"),
+        ("tune {dense} --cluster 127.0.0.1:port", "cannot use the Dask cluster"),
         ("tune {dense} --device H100", "goes with --rpc"),
         ("bench {dense} --rpc {address} --torch-compile", "does not go with"),
         ("serve --tls-key key.pem", "go together"),

@@ -46,7 +46,7 @@ def bench(
     placement = Placement(target, rpc=rpc, device=device, tls_ca=tls_ca, insecure=insecure)
     logs = LogIndex(read_logs(log or Path().glob(DEFAULT_LOG)))
     if rpc:
-        with closing(placement.open(DEFAULT_TIMEOUT)) as measurer:
+        with closing(placement.open_remote(DEFAULT_TIMEOUT)) as measurer:
             print(f"Timing on {placement} ({measurer.device.name})", file=sys.stderr)
             rows = [bench_remotely(task, measurer, logs) for task in tqdm(tasks, leave=False, disable=None)]
     else:
@@ -71,9 +71,7 @@ def bench(
         ]
         summary += f"; {statistics.geometric_mean(serial):.2f} without dependent launch" if serial else ""
         print(summary, file=sys.stderr if as_json else sys.stdout)
-    if rpc:
-        print("Vendor libraries are timed only by a bench on the device's own machine.", file=sys.stderr)
-    elif len(ratios) < len(rows):
+    if len(ratios) < len(rows):
         print(
             "Some rows have no vendor time: a GPU needs PyTorch with CUDA, a CPU float32 and the onnx extra.",
             file=sys.stderr,

@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +28,7 @@ def serve(
     max_timeout: Annotated[str, typer.Option(help="The longest --timeout that a tuner may ask for.")] = "60",
 ) -> None:
     """Lend this machine's device to remote tuners. Whoever has the token can run code here."""
+    from autotune.jobs.served_peers import time_with_peers
     from autotune.measure.local import LocalMeasurer
     from autotune.measure.remote.wire import Limits
     from autotune.measure.rpc import access
@@ -44,7 +46,9 @@ def serve(
     origin = "AUTOTUNE_TOKEN" if os.environ.get("AUTOTUNE_TOKEN", "").strip() else access.token_path()
     with (
         closing(LocalMeasurer(chosen, limits.trial_seconds)) as measurer,
-        closing(Server(measurer, str(chosen), address, token, limits, tls)) as server,
+        closing(
+            Server(measurer, str(chosen), address, token, limits, tls, partial(time_with_peers, measurer, chosen))
+        ) as server,
     ):
         logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

@@ -140,10 +140,7 @@ class LocalMeasurer:
         if failures := [outcome for own in outcomes for outcome in own if isinstance(outcome, Measurement)]:
             return failures[:1]
         binaries = [[outcome for outcome in own if isinstance(outcome, bytes)] for own in outcomes]
-        with self._device_free, ExitStack() as held:
-            if self.shares_host:
-                held.enter_context(self._quiet)
-                self._quiet.wait_for(lambda: not self._compiling)
+        with self.device_to_itself(), ExitStack() as held:
             if (number := self._problems.get(problem)) is None:
                 raise CancelledError
             self._runner.start()
@@ -152,6 +149,15 @@ class LocalMeasurer:
                 self._runner.set_up(messages.Load(number, problem, keep=list(self._problems.values())))
                 self._runner.problems.add(number)
             return self._run(messages.Measure(number, list(programs), binaries, rounds), timeout or self._timeout)
+
+    @contextmanager
+    def device_to_itself(self) -> Iterator[None]:
+        """Holds back other trials and, where they share the device's cores, the compilers."""
+        with self._device_free, ExitStack() as held:
+            if self.shares_host:
+                held.enter_context(self._quiet)
+                self._quiet.wait_for(lambda: not self._compiling)
+            yield
 
     def _run(self, request: messages.Measure, timeout: float) -> list[Measurement]:
         try:

@@ -1,5 +1,6 @@
 """The messages between a measurer and its worker processes, as length-prefixed MessagePack."""
 
+import os
 from typing import IO
 
 import msgspec
@@ -39,6 +40,13 @@ class Reply(msgspec.Struct):
     measurements: list[Measurement] = []
     error: str = ""
     is_out_of_memory: bool = False
+
+
+def private_stdout() -> IO[bytes]:
+    """A child's pipe to its parent. What drivers and kernels print goes to stderr instead."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    return replies
 
 
 def send(pipe: IO[bytes], message: msgspec.Struct) -> None:

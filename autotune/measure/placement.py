@@ -52,8 +52,9 @@ class Placement:
         return str(self._local or ", ".join(str(endpoint.address) for endpoint in self._endpoints))
 
     def open(self, timeout: float) -> Measurer:
-        if self._local:
-            return LocalMeasurer(self._local, timeout)
+        return LocalMeasurer(self._local, timeout) if self._local else self.open_remote(timeout)
+
+    def open_remote(self, timeout: float) -> RemoteMeasurer:
         return RemoteMeasurer(self._fleet(timeout), timeout, self._device_wait)
 
     def _fleet(self, timeout: float) -> Fleet:

@@ -20,9 +20,13 @@ from autotune.spec.errors import DeviceError, DeviceMemoryError
 
 SET_UP_SECONDS = 120
 _WATCH_SECONDS = 0.25
-# Started from a string rather than by multiprocessing, which would import the user's script again.
-_BOOTSTRAP = "import sys; sys.path.insert(0, sys.argv.pop(1)); from autotune.measure.worker import main; main()"
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
+
+
+def python_command(module: str) -> list[str]:
+    """Runs its `main`. From a string rather than by multiprocessing, which would import the user's script again."""
+    bootstrap = f"import sys; sys.path.insert(0, sys.argv.pop(1)); from {module} import main; main()"
+    return [sys.executable, "-P", "-c", bootstrap, _PACKAGE_PARENT]
 
 
 class WorkerFault(Exception):
@@ -55,7 +59,7 @@ class Worker:
             settings = {"POCL_CACHE_DIR": str(self._folder), "POCL_WORK_GROUP_SPECIALIZATION": "0"}
             with (self._folder / "stderr").open("wb") as stderr:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _BOOTSTRAP, _PACKAGE_PARENT, *self._arguments, str(self._folder)],
+                    [*python_command("autotune.measure.worker"), *self._arguments, str(self._folder)],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=stderr,

@@ -57,8 +57,7 @@ def _exit_with(parent: int, folder: str) -> None:
 def main() -> None:
     kind, number, architecture, parent, folder = sys.argv[1:]
     threading.Thread(target=_exit_with, args=(int(parent), folder), daemon=True).start()
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # drivers and kernels may print
+    replies = messages.private_stdout()
     server = _Server(Target(kind, int(number)), architecture)
     decoder = msgspec.msgpack.Decoder(messages.Request)
     try:

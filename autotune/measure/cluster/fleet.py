@@ -13,7 +13,6 @@ from autotune.measure.cluster import worker
 from autotune.measure.cluster.library import dask, distributed
 from autotune.measure.cluster.local import local_cluster
 from autotune.measure.cluster.roster import Roster
-from autotune.measure.protocol import Measurement
 from autotune.measure.remote import wire
 from autotune.measure.remote.measurer import SILENCE_SECONDS, ConnectionLost, Shipment
 from autotune.measure.remote.models import Wanted, model_of
@@ -28,7 +27,8 @@ class Workers:
     def __init__(self, address: str, wanted: Wanted, device_wait: float) -> None:
         self._parcels: dict[Shipment, Any] = {}  # Dask futures
         self._lock = threading.Lock()
-        self._closed = False
+        self._idle = threading.Condition()
+        self._attempts, self._closed = 0, False
         with ExitStack() as opened:
             if address == "local":
                 address = opened.enter_context(local_cluster(wanted))
@@ -65,14 +65,22 @@ class Workers:
     def trouble(self) -> str:
         return self._roster.trouble()
 
-    def measure(self, shipment: Shipment, trials: wire.Trials) -> list[Measurement]:
+    def measure(self, shipment: Shipment, trials: wire.Trials) -> wire.Results:
+        with self._idle:
+            if self._closed:
+                raise CancelledError
+            self._attempts += 1
         try:
             reply = self._attempt(shipment, trials)
         except (DeviceMemoryError, ConnectionLost):
             raise
         except Exception as error:  # a kernel's faults come as measurements, so this is the cluster's
             raise ConnectionLost(" ".join(str(error).split()) or type(error).__name__) from error
-        return wire.decode(reply, wire.Results).measurements
+        finally:
+            with self._idle:
+                self._attempts -= 1
+                self._idle.notify_all()
+        return wire.decode(reply, wire.Results)
 
     def _attempt(self, shipment: Shipment, trials: wire.Trials) -> bytes:
         holders, done = self._holders().keys(), threading.Event()
@@ -124,12 +132,16 @@ class Workers:
             self._client.close(_CLOSE_SECONDS)
 
     def close(self) -> None:
-        self._closed = True
+        with self._idle:  # Dask prints tracebacks if its client is used while it closes
+            self._closed = True
+            self._idle.wait_for(lambda: not self._attempts, _CLOSE_SECONDS)
+        self._parcels.clear()
         self._opened.close()
 
 
 def _connect(address: str, seconds: float) -> Any:
     try:
+        distributed.comm.get_address_host_port(address)  # a client that fails on it would hang as it is deleted
         return distributed.Client(address, timeout=seconds, set_as_default=False)
     except OSError:
         raise NoDeviceError(f"no Dask scheduler answers at {address}") from None

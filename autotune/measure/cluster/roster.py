@@ -21,7 +21,8 @@ class Roster:
         self._heard = time.monotonic()
         self._closed = threading.Event()
         self.is_complete = False  # every worker present has answered
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
 
     def _is_current(self) -> bool:
         return time.monotonic() - self._heard < SILENCE_SECONDS
@@ -75,6 +76,7 @@ class Roster:
 
     def close(self) -> None:
         self._closed.set()
+        self._watcher.join(_POLL_SECONDS)
 
 
 def _still_holds(answer: wire.Offer | str, resources: dict[str, float]) -> bool:

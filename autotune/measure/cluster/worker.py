@@ -77,7 +77,8 @@ def open_device(protocol: int, target: str | None) -> bytes:
         if (kept := stations.setdefault(model, station)) is not station:
             station.measurer.close()  # one device of a model to a worker
         distributed.utils.sync(worker.loop, worker.set_resources, **{resource_of(model): threads})
-    return wire.encode(replace(kept.offer, parallelism=threads))
+    # One more waits in its queue, to hide the trip through the scheduler.
+    return wire.encode(replace(kept.offer, parallelism=threads + 1))
 
 
 def measure(parcel: Parcel, request: bytes) -> bytes:

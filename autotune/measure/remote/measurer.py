@@ -11,7 +11,7 @@ from typing import Protocol
 
 from autotune.measure.protocol import Measurement, Problem
 from autotune.measure.remote.models import model_of
-from autotune.measure.remote.wire import Offer, ProblemHeader, Trials
+from autotune.measure.remote.wire import Offer, ProblemHeader, Results, Trials
 from autotune.measure.threads import switch_quickly
 from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import DeviceError, NoDeviceError
@@ -55,7 +55,7 @@ class Fleet(Protocol):
     def trouble(self) -> str:
         """Why there are none."""
 
-    def measure(self, shipment: Shipment, trials: Trials) -> list[Measurement]:
+    def measure(self, shipment: Shipment, trials: Trials) -> Results:
         """One attempt, which may end in `ConnectionLost`."""
 
     def drop(self, shipment: Shipment) -> None:
@@ -81,18 +81,26 @@ class RemoteMeasurer:
 
     def submit(self, problem: Problem, programs: Sequence[Program]) -> list[Future[Measurement]]:
         shipment = self._shipment(problem)
-        return [self._threads.submit(lambda one: self._measure(shipment, [one], False)[0], each) for each in programs]
+        return [
+            self._threads.submit(lambda one: self._measure(shipment, [one]).measurements[0], each) for each in programs
+        ]
 
     def compare(self, problem: Problem, programs: Sequence[Program]) -> Future[list[Measurement]]:
-        return self._threads.submit(self._measure, self._shipment(problem), list(programs), True)
+        shipment = self._shipment(problem)
+        return self._threads.submit(lambda: self._measure(shipment, programs, are_finals=True).measurements)
+
+    def compare_with_peers(self, problem: Problem, programs: Sequence[Program], workload: str) -> Results:
+        return self._measure(self._shipment(problem), programs, are_finals=True, peers_of=workload)
 
     def _shipment(self, problem: Problem) -> Shipment:
         if problem not in self._shipments:
             self._shipments[problem] = Shipment.of(problem, self.device)
         return self._shipments[problem]
 
-    def _measure(self, shipment: Shipment, programs: list[Program], are_finals: bool) -> list[Measurement]:
-        trials = Trials(shipment.header.key, programs, self._timeout, are_finals)
+    def _measure(
+        self, shipment: Shipment, programs: Sequence[Program], are_finals: bool = False, peers_of: str = ""
+    ) -> Results:
+        trials = Trials(shipment.header.key, list(programs), self._timeout, are_finals, peers_of)
         for _ in range(_MOST_ATTEMPTS):
             self._wait_for_a_device(shipment)
             try:

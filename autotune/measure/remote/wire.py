@@ -81,6 +81,7 @@ class Trials(Struct):
     programs: Annotated[list[Program], Meta(min_length=1, max_length=MOST_PROGRAMS)]
     timeout: Annotated[float, Meta(gt=0)]
     are_finals: bool = False
+    peers_of: str = ""  # a workload, whose vendor libraries a server should time beside the programs
 
     def __post_init__(self) -> None:
         for program in self.programs:
@@ -88,8 +89,16 @@ class Trials(Struct):
                 raise ValueError("a program needs one output buffer, and no buffer of a negative size")
 
 
+class PeerTime(Struct):
+    name: str
+    seconds: float
+    is_vendor: bool
+
+
 class Results(Struct):
     measurements: list[Measurement]
+    peers: list[PeerTime] = []
+    note: str = ""  # why they could not be timed
 
 
 class Done(Struct):

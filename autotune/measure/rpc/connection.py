@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotune.measure.protocol import Measurement
 from autotune.measure.remote import wire
 from autotune.measure.remote.measurer import ConnectionLost, Shipment
 from autotune.measure.rpc.access import Address, find_token, read_pem
@@ -75,7 +74,7 @@ class Connection:
                 self._uploads.pop(key, None)
         self._call("Forget", wire.encode(wire.Holding(keys)), seconds)
 
-    def measure(self, shipment: Shipment, trials: wire.Trials) -> list[Measurement]:
+    def measure(self, shipment: Shipment, trials: wire.Trials) -> wire.Results:
         """Sends the problem only if the server asks: it may still hold it from an earlier connection."""
         request, key = wire.encode(trials), shipment.header.key
         upload = self._uploads.get(key)
@@ -96,7 +95,7 @@ class Connection:
                 if shipment.is_dropped:
                     raise CancelledError from None
                 raise
-        return wire.decode(reply, wire.Results).measurements
+        return wire.decode(reply, wire.Results)
 
     def _call(self, name: str, request: bytes | Iterator[bytes], seconds: float | None = None) -> bytes:
         with self._translated():

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
-from autotune.measure.protocol import Measurement
 from autotune.measure.remote.measurer import SILENCE_SECONDS, ConnectionLost, Shipment
 from autotune.measure.remote.models import Wanted, model_of
-from autotune.measure.remote.wire import Offer, Trials
+from autotune.measure.remote.wire import Offer, Results, Trials
 from autotune.measure.rpc.connection import Connection, Endpoint
 from autotune.spec.errors import AutotuneError, AutotuneWarning, DeviceError, NoDeviceError
 
@@ -36,7 +35,8 @@ class _Link:
 
     def __init__(self, endpoint: Endpoint, first: Offer | str, model: str, timeout: float, silence: float) -> None:
         self._endpoint, self._model, self._timeout, self._silence = endpoint, model, timeout, silence
-        self.offer, self.trouble = (None, first) if isinstance(first, str) else (first, "")
+        self.offer = first if isinstance(first, Offer) else None
+        self.trouble = first if isinstance(first, str) else ""
         self.in_flight = 0
         self._connection = Connection(endpoint)
         self._shipments: set[Shipment] = set()
@@ -44,7 +44,7 @@ class _Link:
         self.wake, self._closed = threading.Event(), False
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def measure(self, shipment: Shipment, trials: Trials) -> list[Measurement]:
+    def measure(self, shipment: Shipment, trials: Trials) -> Results:
         with self._lock:
             connection = self._connection
             self._shipments.add(shipment)
@@ -128,7 +128,7 @@ class Servers:
     def trouble(self) -> str:
         return "; ".join(link.trouble for link in self._links)
 
-    def measure(self, shipment: Shipment, trials: Trials) -> list[Measurement]:
+    def measure(self, shipment: Shipment, trials: Trials) -> Results:
         with self._lock:
             loads = {link: link.in_flight / offer.parallelism for link in self._links if (offer := link.offer)}
             if not loads:

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from autotune.measure.protocol import Problem
 from autotune.measure.remote import lender, wire
 from autotune.measure.remote.models import model_of
 from autotune.measure.rpc.access import Address
@@ -78,8 +79,10 @@ class Server:
         token: str,
         limits: wire.Limits,
         tls: tuple[bytes, bytes] | None = None,
+        time_with_peers: Callable[[Problem, wire.Trials], wire.Results] | None = None,
     ) -> None:
         self._offer, self._limits = lender.offer_of(measurer, target, limits), limits
+        self._time_with_peers = time_with_peers
         self._store = Store(measurer, limits.memory_bytes)
         methods = {
             "Describe": grpc.unary_unary_rpc_method_handler(_handler(self._describe)),
@@ -122,7 +125,11 @@ class Server:
         trials = wire.decode(request, wire.Trials)
         if trials.timeout > (most := self._limits.trial_seconds):
             raise _OverTimeLimit(f"a timeout of {trials.timeout:g} s is over the server's --max-timeout of {most:g} s")
-        return wire.Results(lender.finish(self._store.start(trials)))
+        alone = lender.finish(self._store.start(trials))
+        if not (trials.peers_of and self._time_with_peers and all(each.status == "ok" for each in alone)):
+            return wire.Results(alone)
+        together = self._time_with_peers(self._store.problem(trials.problem), trials)
+        return together if together.measurements else wire.Results(alone, note=together.note)
 
     def _forget(self, request: bytes) -> wire.Done:
         self._store.drop(wire.decode(request, wire.Holding).problems)

@@ -48,12 +48,19 @@ class Store:
 
     def start(self, trials: Trials) -> lender.Started:
         with self._lock:
-            held = self._held.get(trials.problem)
-            if not (held and held.problem):
-                raise UnknownProblem("the server does not hold this task's inputs")
-            device = self._measurer.device
-            self._check_room(sum(harness.program_bytes(device, held.input_bytes, each) for each in trials.programs))
-            return lender.start(self._measurer, held.problem, trials)
+            problem, held = self.problem(trials.problem), self._held[trials.problem]
+            needed = sum(
+                harness.program_bytes(self._measurer.device, held.input_bytes, each) for each in trials.programs
+            )
+            # Beside peers there is a second harness, and they have their own copies of the inputs.
+            self._check_room(needed + (2 * held.device_bytes if trials.peers_of else 0))
+            return lender.start(self._measurer, problem, trials)
+
+    def problem(self, key: str) -> Problem:
+        held = self._held.get(key)
+        if not (held and held.problem):
+            raise UnknownProblem("the server does not hold this task's inputs")
+        return held.problem
 
     def _check_room(self, nbytes: int) -> None:
         taken = sum(held.device_bytes for held in self._held.values())

@@ -19,15 +19,36 @@ from autotune.spec.version import VERSION as __version__
 if TYPE_CHECKING:
     from autotune import ops
     from autotune.codegen.source import Source
-    from autotune.ops.dispatch import collect
+    from autotune.language.functions import (
+        axis,
+        cast,
+        compute,
+        cos,
+        equal,
+        erf,
+        exp,
+        external,
+        log,
+        max,
+        maximum,
+        min,
+        minimum,
+        rsqrt,
+        sin,
+        sqrt,
+        sum,
+        table,
+        tanh,
+        tensor,
+        where,
+    )
+    from autotune.language.task import Task
+    from autotune.language.workload import workload
+    from autotune.ops.constant import constant
+    from autotune.ops.dispatch import apply_best, collect, explain, use_logs
+    from autotune.ops.kernel import build
     from autotune.schedule.sketch.derive import sketch_rule
     from autotune.schedule.template import template
-    from autotune.language.workload import workload
-    from autotune.language.functions import axis, cast, compute, cos, equal, erf, exp, external, log, max, maximum, min, minimum, rsqrt, sin, sqrt, sum, table, tanh, tensor, where
-    from autotune.language.task import Task
-    from autotune.ops.constant import constant
-    from autotune.ops.dispatch import apply_best, explain, use_logs
-    from autotune.ops.kernel import build
     from autotune.search.tune import tune
 
 __all__ = [
@@ -38,42 +59,42 @@ __all__ = [
     "LogError",
     "NoKernelError",
     "NotTunedError",
+    "Source",
     "Task",
     "WorkloadError",
     "__version__",
     "apply_best",
-    "build",
-    "constant",
-    "explain",
-    "ops",
-    "tune",
-    "use_logs",
-    "Source",
-    "collect",
-    "sketch_rule",
-    "template",
-    "workload",
     "axis",
+    "build",
     "cast",
+    "collect",
     "compute",
+    "constant",
     "cos",
     "equal",
     "erf",
     "exp",
+    "explain",
     "external",
     "log",
     "max",
     "maximum",
     "min",
     "minimum",
+    "ops",
     "rsqrt",
     "sin",
+    "sketch_rule",
     "sqrt",
     "sum",
     "table",
     "tanh",
+    "template",
     "tensor",
+    "tune",
+    "use_logs",
     "where",
+    "workload",
 ]
 
 # In a checkout, templates/ lies beside this package rather than inside it.

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from helpers import H100, record_of, space_of
 
-from autotune import AutotuneWarning, LogError
+from autotune import AutotuneWarning, LogError, Task
 from autotune.logs.best import LogIndex, ranked
 from autotune.logs.files import Entry, LogWriter, read_logs, write_log
 
@@ -130,5 +130,5 @@ def test_the_best_record(history, winner):
 
 def test_a_slice_of_a_card_is_another_device():
     index = LogIndex([Entry(record_of(WORKLOAD, A), Path(), 1)])
-    assert len(index.entries(WORKLOAD, H100)) == 1
-    assert index.entries(WORKLOAD, replace(H100, compute_units=16)) == []
+    assert len(index.entries(Task.parse(WORKLOAD), H100)) == 1
+    assert index.entries(Task.parse(WORKLOAD), replace(H100, compute_units=16)) == []

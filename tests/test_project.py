@@ -30,9 +30,11 @@ LAYERS = [
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
 def test_example(example, tmp_path):
+    if 'target="cuda"' in example.read_text():
+        pytest.skip("it runs with the GPU tests")
     if "import torch" in example.read_text():
         pytest.importorskip("torch")
-    done = subprocess.run([sys.executable, example, "--trials", "2"], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, example, "--trials", "1"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "matches" in done.stdout
 

@@ -6,6 +6,7 @@ import statistics
 import threading
 import time
 import zlib
+from collections import Counter
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from autotune import Task
 from autotune.codegen.map import Map
 from autotune.logs.files import LogWriter, read_logs
 from autotune.measure.protocol import Measurement
-from autotune.schedule.registry import Schedule
+from autotune.schedule.registry import Schedule, register
 from autotune.search.cost_model import CostModel
 from autotune.search.session import Options, Session
 from autotune.spec.errors import DeviceMemoryError
@@ -67,7 +68,7 @@ def toy_schedule(sizes):
     def stages(task, device, knobs):
         return [Map(task.definition.output, (1,), knobs.choice("threads", sizes))]
 
-    return Schedule("toy.copy", "contiguous", lambda *_: True, stages, lambda *_: [{"threads": sizes[0]}])
+    return Schedule("toy.copy", "contiguous", lambda task, _: str(task) == COPY, stages, lambda *_: [{}])
 
 
 def threads_of(program):
@@ -75,7 +76,8 @@ def threads_of(program):
 
 
 AMPERE = replace(H100, capability=80)
-FIVE = {"schedules": [toy_schedule((32, 64, 96, 128, 160))]}
+FIVE = {"schedules": ["toy"]}
+register(toy_schedule((32, 64, 96, 128, 160)))
 
 
 @pytest.fixture
@@ -84,7 +86,7 @@ def log(tmp_path):
 
 
 def run(log, workloads, measurer=None, **options):
-    return Session(measurer or Simulated(), LogWriter(log), Options(**options)).run(list(map(Task.parse, workloads)))
+    return Session(measurer or Simulated(), LogWriter(log), Options(**options)).run(Counter(map(Task.parse, workloads)))
 
 
 def trials_in(log):
@@ -146,8 +148,7 @@ def test_a_fault_of_the_surroundings_is_no_record(log):
 
 def test_no_legal_config_names_the_limit(log):
     cramped = Simulated(device=replace(H100, shared_bytes=1024))
-    schedules = space_of(DENSE, H100, "mma").schedules
-    [result] = run(log, [DENSE], cramped, trials=8, schedules=schedules)
+    [result] = run(log, [DENSE], cramped, trials=8, schedules=["mma"])
     assert "no legal config" in result.error
     assert "1024 bytes of shared memory" in result.error
 
@@ -195,3 +196,32 @@ def test_few_tiles_are_split_and_many_are_not():
 
     assert max(splits("dense:m=64,n=64,k=8192,dtype=float16")) >= 8
     assert splits("dense:m=8192,n=8192,k=8192,dtype=float16") == {1}
+
+
+def test_under_a_budget_every_task_gets_a_round_and_then_the_costly_ones_most(log):
+    often, rare = Task.parse(DENSE), Task.parse(DENSE.replace("m=256", "m=512"))
+    stop_after = 120
+
+    class Counted(Session):
+        def _record_trial(self, *arguments):
+            super()._record_trial(*arguments)
+            if len(trials_in(log)) >= stop_after:  # in place of a clock, which would make this a timed test
+                self._last_trial = 0
+
+    options = Options(trials=1000, time_budget=1000, tuner="random")
+    results = Counted(Simulated(), LogWriter(log), options).run({rare: 1, often: 1000})
+    assert results[0].trials == 5
+    assert results[1].trials >= stop_after - 5
+
+
+def test_a_new_shape_starts_from_what_another_log_taught(tmp_path):
+    def seconds(program):
+        return 1e-5 * (1 if program.run[-1].block == (416,) else 3)
+
+    def first_fast_trial(name, workload, **options):
+        run(tmp_path / name, [workload], Simulated(seconds), schedules=["dense.wgmma"], **options)
+        return next((n for n, record in enumerate(trials_in(tmp_path / name)) if record.seconds < 2e-5), math.inf)
+
+    assert first_fast_trial("old.log", DENSE, trials=60, tuner="random") < 60
+    other = DENSE.replace("m=256", "m=640")
+    assert first_fast_trial("warm.log", other, trials=9, warm_start=[tmp_path / "old.log"]) == 1

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli.options import AsJson, DeviceName, Insecure, Servers, Sources, TargetName, TlsAuthority
+from autotune.cli.options import AsJson, DeviceName, Imports, Insecure, Servers, Sources, TargetName, TlsAuthority
 from autotune.cli.output import cell, print_rows
 from autotune.spec.durations import format_seconds
 from autotune.spec.errors import AutotuneError
@@ -22,6 +22,7 @@ def bench(
     torch_compile: Annotated[
         bool, typer.Option("--torch-compile", help="On CUDA, time torch.compile as well.")
     ] = False,
+    imports: Imports = None,
     rpc: Servers = None,
     device: DeviceName = None,
     tls_ca: TlsAuthority = None,
@@ -42,7 +43,7 @@ def bench(
 
     if rpc and torch_compile:
         raise AutotuneError("--torch-compile does not go with --rpc: run bench on the device's machine")
-    tasks = read_tasks(sources)
+    tasks = read_tasks(sources, imports)
     placement = Placement(target, rpc=rpc, device=device, tls_ca=tls_ca, insecure=insecure)
     logs = LogIndex(read_logs(log or Path().glob(DEFAULT_LOG)))
     if rpc:

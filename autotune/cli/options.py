@@ -20,4 +20,8 @@ DeviceName = Annotated[
 ]
 TlsAuthority = Annotated[Path | None, typer.Option("--tls-ca", help="Reach servers by TLS, trusting this certificate.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Reach servers beyond loopback with no TLS.")]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option("--import", metavar="FILE.py", help="Run this file or module first, for its workloads. Repeatable."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]

@@ -28,7 +28,8 @@ def sketches(sources: Sources, target: TargetName = None, imports: Imports = Non
         print_rows(rows, {}, as_json)
         return
     for row in rows:
-        print(f"{row['schedule']}: about {float(format(row['configs'], '.2g')):,.0f} configs for {row['workload']} on {row['device']}")
+        size = float(format(row["configs"], ".2g"))
+        print(f"{row['schedule']}: about {size:,.0f} configs for {row['workload']} on {row['device']}")
         for step in row["rules"] or ["(a template)"]:
             print(f"  rule  {step}")
         for name, values in row["knobs"].items():

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli.options import AsJson, DeviceName, Insecure, Servers, Sources, TargetName, TlsAuthority
+from autotune.cli.options import AsJson, DeviceName, Imports, Insecure, Servers, Sources, TargetName, TlsAuthority
 from autotune.cli.output import cell, print_rows
 from autotune.spec.durations import format_seconds
 from autotune.spec.errors import AutotuneError
@@ -25,6 +25,10 @@ def tune(
         int | None, typer.Option(help="End a workload after this many trials with no gain.")
     ] = None,
     timeout: Annotated[str, typer.Option(help="Seconds for one trial.")] = "10",
+    warm_start: Annotated[
+        list[Path] | None, typer.Option(help="A log for the cost model to learn from. Repeatable.")
+    ] = None,
+    imports: Imports = None,
     rpc: Servers = None,
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler, or 'local' for all devices here.")
@@ -36,13 +40,13 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Search for the fastest kernels, and log every trial."""
-    from autotune.cli.sources import read_tasks
+    from autotune.cli.sources import count_tasks
     from autotune.search import tune as search
 
     failure = None
     try:
         results = search.tune(
-            read_tasks(sources),
+            count_tasks(sources, imports),
             target,
             trials,
             log,
@@ -53,6 +57,7 @@ def tune(
             knobs=dict(map(_parse_knob, knob or ())),
             early_stopping=early_stopping,
             timeout=timeout,
+            warm_start=warm_start or (),
             rpc=rpc,
             cluster=cluster,
             device=device,

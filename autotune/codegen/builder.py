@@ -117,7 +117,9 @@ class Builder:
 
     def memory(self, tensor: Tensor) -> Memory:
         if tensor.table:
-            return Memory(f"{tensor.name}table", ir.FLOAT, tensor.size, "table", entries=tuple(map(float, tensor.table)))
+            return Memory(
+                f"{tensor.name}table", ir.FLOAT, tensor.size, "table", entries=tuple(map(float, tensor.table))
+            )
         return self._parameter(tensor, tensor.name, Memory(tensor.name, Type(tensor.dtype), tensor.size, "global"))
 
     def tensor_map(self, tensor: Tensor, recipe: TensorMap) -> Memory:

@@ -12,7 +12,19 @@ from typing import TypeGuard
 
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
-from autotune.codegen.index import ALWAYS, NEVER, Atom, Guard, Index, as_index, below, flatten, inside, minimum, unflatten
+from autotune.codegen.index import (
+    ALWAYS,
+    NEVER,
+    Atom,
+    Guard,
+    Index,
+    as_index,
+    below,
+    flatten,
+    inside,
+    minimum,
+    unflatten,
+)
 from autotune.codegen.ir import Memory, Value
 from autotune.language.expr import Access, Axis, Call, Const, Expr, Reduce
 from autotune.language.tables import table_factor

@@ -69,7 +69,9 @@ FMA_HALF2 = function(
     'unsigned r; asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r;',
     returns="unsigned",
 )
-FROM_LANE_ACROSS = function("from_lane_across", "float value, int gap", "return __shfl_xor_sync(~0u, value, gap);", returns="float")
+FROM_LANE_ACROSS = function(
+    "from_lane_across", "float value, int gap", "return __shfl_xor_sync(~0u, value, gap);", returns="float"
+)
 AWAIT_KERNEL_AHEAD = function("await_kernel_ahead", "", asm("griddepcontrol.wait;"))
 RELEASE_NEXT_KERNEL = function("release_next_kernel", "", asm("griddepcontrol.launch_dependents;"))
 COMMIT_COPIES = function("commit_copies", "", asm("cp.async.commit_group;"))

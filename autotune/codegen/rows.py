@@ -60,7 +60,7 @@ class Rows:
         size = max(SIZES[source.dtype] for source in self.output.sources or [self.output])
         total_bytes = self.output.nbytes + sum(source.nbytes for source in self.output.sources)
         access = self.vector * size if shape.is_contiguous else size
-        work = steps * (shape.operations + passes) * (1 if device.is_cpu else self.vector)
+        work: float = steps * (shape.operations + passes) * (1 if device.is_cpu else self.vector)
         work += steps * self.vector * size / access * 4 * (1 if self.held else passes) + passes * (20 + 2 * parts)
         return Profile(
             blocks=blocks,
@@ -102,7 +102,9 @@ class Rows:
             for lowering, positions in sweep(node.length):
                 values = lowering.values(node.body, [row | spread(position, node.axes) for position in positions])
                 for position, value in zip(positions, values, strict=True):
-                    b.assign(total, ir.apply(node.op, total, lowering.masked(value, below(position, node.length), identity)))
+                    b.assign(
+                        total, ir.apply(node.op, total, lowering.masked(value, below(position, node.length), identity))
+                    )
             totals[node] = self._across_team(b, node.op, across_lanes(node.op, total), team, member)
         b.release_next_kernel("end")
         with b.when(below(b.block * self.teams + team, count)):

@@ -43,7 +43,9 @@ def _dimensions(what: str, given: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def _define(name: str, value: int | float | str) -> str:
-    text = str(int(value)) if isinstance(value, numbers.Integral) else f"{value}f" if isinstance(value, float) else value
+    text = (
+        str(int(value)) if isinstance(value, numbers.Integral) else f"{value}f" if isinstance(value, float) else value
+    )
     if not name.isidentifier() or not isinstance(text, str) or any(mark in text for mark in "\r\n\\"):
         raise AutotuneError(f"a define is an identifier and a number or one line of text, not {name!r}: {value!r}")
     return f"#define {name} {text}\n"

@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass, field
 
+from autotune.jobs.peer import has_peers
 from autotune.jobs.side_by_side import time_side_by_side
 from autotune.language.task import Task
 from autotune.logs.best import LogIndex
@@ -42,7 +43,7 @@ def bench_remotely(task: Task, measurer: RemoteMeasurer, logs: LogIndex) -> Row:
     schedule, programs = _contenders(task, measurer.device, logs)
     problem = random_problem(task.definition, seed=1)
     try:
-        reply = measurer.compare_with_peers(problem, list(programs.values()), str(task))
+        reply = measurer.compare_with_peers(problem, list(programs.values()), str(task) if has_peers(task) else "")
     finally:
         measurer.forget(problem)
     results = dict(zip(programs, reply.measurements, strict=True))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from autotune.language.reference import Array
+from autotune.language.task import Task
 
 
 class Peer(NamedTuple):
@@ -11,3 +12,7 @@ class Peer(NamedTuple):
     result: Array | None  # of one call, in our layout; none for a plain copy
     sample: Callable[[], float]  # the seconds of one call, from a run of many
     is_vendor: bool = True  # otherwise it is shown beside the ratio, and is no part of it
+
+
+def has_peers(task: Task) -> bool:
+    return task.op in ("dense", "batch_matmul", "conv2d", "contiguous")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from autotune.jobs.peer import Peer
+from autotune.jobs.peer import Peer, has_peers
 from autotune.language.task import Task
 from autotune.measure.harness import Harness, Trial
 from autotune.measure.local import exclusive_use
@@ -61,6 +61,8 @@ def _peers(
     task: Task, device: DeviceInfo, problem: Problem, sets: int, calls: int, with_compile: bool
 ) -> Iterator[Peer]:
     definition = task.definition
+    if not has_peers(task):
+        return
     inputs = {
         tensor.name: np.frombuffer(problem.inputs[tensor.name], numpy_dtype(tensor.dtype)).reshape(
             definition.shape_of(tensor)

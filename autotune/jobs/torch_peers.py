@@ -78,7 +78,7 @@ def _conv_ways(task: Task) -> dict[str, Callable[[Tensors], Any]]:
     return ways
 
 
-def _graph_timer(way: Callable[[Tensors], Any], sets: list[Tensors], calls: int) -> Callable[[], float]:
+def graph_timer(way: Callable[[Tensors], Any], sets: list[Tensors], calls: int) -> Callable[[], float]:
     """As ours is timed. Each result is dropped, so all calls write the same memory, as ours do."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
@@ -116,9 +116,9 @@ def _copy_peers(task: Task, source: Any, sets: int, calls: int) -> Iterator[Peer
     def copy(t: Tensors) -> Any:
         return t["x"].flip(flipped).contiguous() if lowest else t["x"].clone(memory_format=torch.contiguous_format)
 
-    yield Peer("torch", copy(copies[0]).reshape(-1).view(torch.uint8).cpu().numpy(), _graph_timer(copy, copies, calls))
+    yield Peer("torch", copy(copies[0]).reshape(-1).view(torch.uint8).cpu().numpy(), graph_timer(copy, copies, calls))
     plain = [{"x": torch.randint(255, (dense.nbytes,), dtype=torch.uint8, device=dense.device)} for _ in range(sets)]
-    yield Peer("plain copy", None, _graph_timer(lambda t: t["x"].clone(), plain, calls), is_vendor=False)
+    yield Peer("plain copy", None, graph_timer(lambda t: t["x"].clone(), plain, calls), is_vendor=False)
 
 
 def peers(
@@ -159,4 +159,4 @@ def peers(
                         raise
                     continue
                 result = np.asarray((y.permute(0, 2, 3, 1) if layout else y).float().cpu())
-                yield Peer(name, result, _graph_timer(way, copies, calls), is_vendor=name != "torch.compile")
+                yield Peer(name, result, graph_timer(way, copies, calls), is_vendor=name != "torch.compile")

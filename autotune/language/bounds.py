@@ -7,6 +7,7 @@ from autotune.language.linear import linear
 from autotune.language.reference import values_over
 from autotune.spec.errors import WorkloadError
 
+_CONDITIONS = {"where": 1, "not": 1, "and": 2, "or": 2}  # how many of the first arguments must be conditions
 _MOST_POINTS = 1 << 24  # that are tried one by one, where intervals prove nothing
 
 
@@ -44,9 +45,8 @@ def _check_node(name: str, node: Expr, conditions: tuple[Expr, ...]) -> None:
     elif isinstance(node, Call) and node.op in ("floordiv", "mod"):
         if not (node.is_index and isinstance(divisor := node.args[1], Const) and divisor.value > 0):
             raise WorkloadError(f"in {name}, // and % need an index on the left and a positive number on the right")
-    elif isinstance(node, Call) and node.op in ("where", "and", "or", "not"):
-        if not all(map(is_condition, node.args[:1] if node.op == "where" else node.args)):
-            raise WorkloadError(f"in {name}, where, &, | and ~ need comparisons, each in its own parentheses")
+    elif isinstance(node, Call) and not all(map(is_condition, node.args[: _CONDITIONS.get(node.op, 0)])):
+        raise WorkloadError(f"in {name}, where, &, | and ~ need comparisons, each in its own parentheses")
 
 
 def _range(index: Expr, extent: int, conditions: tuple[Expr, ...]) -> tuple[int, int]:

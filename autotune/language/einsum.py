@@ -22,7 +22,10 @@ def canonical_keys(terms: Sequence[str], out: str, sizes: dict[str, int | str]) 
         raise ValueError(f"the letter {min(missing)!r} needs a size")
     renamed = str.maketrans(dict(zip(letters, LETTERS, strict=False)))
     named = (*zip(OPERANDS, terms, strict=False), ("out", out))
-    return {**{key: term.translate(renamed) for key, term in named}, **{c.translate(renamed): sizes[c] for c in letters}}
+    return {
+        **{key: term.translate(renamed) for key, term in named},
+        **{c.translate(renamed): sizes[c] for c in letters},
+    }
 
 
 def _respell(settings: str) -> str:

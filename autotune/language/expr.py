@@ -251,7 +251,9 @@ def as_expr(value: ExprLike) -> Expr:
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         hints = {bool: ": compare with autotune.equal, not with == or !=", Tensor: ": index it, as in x[i, j]"}
-        raise WorkloadError(f"expected an expression or a number, not {type(value).__name__}{hints.get(type(value), '')}")
+        raise WorkloadError(
+            f"expected an expression or a number, not {type(value).__name__}{hints.get(type(value), '')}"
+        )
     return Const(int(value) if isinstance(value, numbers.Integral) else float(value))
 
 

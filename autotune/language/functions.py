@@ -67,7 +67,9 @@ def table(values: Any, name: str | None = None) -> Tensor:
     """A small tensor of known numbers. In a short sum its zeros and ones cost no arithmetic."""
     array = np.array(values, dtype=object)
     if array.size > _LARGEST_TABLE or not all(isinstance(entry, numbers.Real) for entry in array.flat):
-        raise WorkloadError(f"a table is a regular array of up to {_LARGEST_TABLE} numbers: use a constant input for more")
+        raise WorkloadError(
+            f"a table is a regular array of up to {_LARGEST_TABLE} numbers: use a constant input for more"
+        )
     _, name, lengths = _declare(name, array.shape)
     entries = tuple(entry if isinstance(entry, Fraction) else float(entry) for entry in array.flat)
     return Tensor(name, lengths or (1,), "float32", table=entries)
@@ -80,7 +82,9 @@ def axis(extent: int) -> Axis:
     return Axis(int(extent))
 
 
-def compute(shape: Shape, element: Callable[..., ExprLike], name: str | None = None, dtype: str | None = None) -> Tensor:
+def compute(
+    shape: Shape, element: Callable[..., ExprLike], name: str | None = None, dtype: str | None = None
+) -> Tensor:
     """The tensor whose element at each index is `element(*index)`. Arithmetic is in float32."""
     scope, name, lengths = _declare(name, shape)
     axes = tuple(Axis(extent, f"i{position}") for position, extent in enumerate(lengths or (1,)))

@@ -14,7 +14,19 @@ import numpy as np
 
 from autotune.language import keys
 from autotune.language.definition import Definition, tolerance_of, weight_scale
-from autotune.language.expr import Access, Axis, Call, Const, Expr, External, Reduce, Tensor, in_order, operands, reductions
+from autotune.language.expr import (
+    Access,
+    Axis,
+    Call,
+    Const,
+    Expr,
+    External,
+    Reduce,
+    Tensor,
+    in_order,
+    operands,
+    reductions,
+)
 from autotune.language.functions import Declarations, declarations
 from autotune.language.keys import REQUIRED, Key, Operator, Values
 from autotune.language.task import Task, register, task_of
@@ -81,7 +93,9 @@ class Workload:
         if not outputs or not all(isinstance(each, Tensor) and each.body for each in outputs):
             raise WorkloadError(f"{self.name} must return a tensor made by autotune.compute, or a tuple of them")
         if len(set(outputs)) < len(outputs) or any(each.is_constant for each in outputs):
-            raise WorkloadError(f"the outputs of {self.name} must be distinct, and depend on an input that is not constant")
+            raise WorkloadError(
+                f"the outputs of {self.name} must be distinct, and depend on an input that is not constant"
+            )
         types = {each.dtype for each in scope.inputs}
         dtype = types.pop() if len(types) == 1 else "float32"
         for each in outputs:  # in place, since later tensors may already read it

@@ -41,7 +41,9 @@ class LogIndex:
     def entries(self, task: Task, device: DeviceInfo) -> list[Entry]:
         """Without those of an earlier form of the task's definition."""
         own = self._by_workload.get(str(task), ())
-        return [e for e in own if e.record.input.target.is_model_of(device) and e.record.input.definition == task.digest]
+        return [
+            e for e in own if e.record.input.target.is_model_of(device) and e.record.input.definition == task.digest
+        ]
 
     def tasks(self) -> list[Task]:
         """Those whose operator this process knows."""
@@ -59,5 +61,7 @@ class LogIndex:
         for workload, entries in self._by_workload.items():
             for entry in entries:
                 target = entry.record.input.target
-                groups[workload, entry.record.input.definition, target.kind, target.device, target.compute_units].append(entry)
+                groups[
+                    workload, entry.record.input.definition, target.kind, target.device, target.compute_units
+                ].append(entry)
         return [best for group in groups.values() for best in ranked(group)[:1]]

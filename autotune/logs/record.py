@@ -80,7 +80,11 @@ class Record(msgspec.Struct):
         message = measurement.message[:_LONGEST_MESSAGE] or msgspec.UNSET
         result = Result(measurement.status, seconds, round(time(), 3), confirmed, message)
         return Record(
-            FORMAT_VERSION, Input(str(task), Target.of(device), task.digest), Config(schedule, dict(knobs)), result, VERSION
+            FORMAT_VERSION,
+            Input(str(task), Target.of(device), task.digest),
+            Config(schedule, dict(knobs)),
+            result,
+            VERSION,
         )
 
     @property

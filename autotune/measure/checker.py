@@ -1,8 +1,10 @@
 """Compares an output with the expected one on the device, so that only a summary comes back."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from autotune.measure.protocol import Problem
 from autotune.runtime.base import Device, DeviceKernel, Handle
@@ -54,7 +56,11 @@ def _items(is_cpu: bool) -> int:
 def checker_source(kind: str, is_cpu: bool, dtype: str | None) -> str:
     """With no `dtype`, it compares bytes."""
     got, value = _READ[dtype] if dtype else ("unsigned char", "")
-    want, error = ("float", f"{value} - want[i]") if dtype else (got, "got[i] != want[i] ? 3e38f : 0.0f")
+    want, error = (
+        ("float", f"{value} == want[i] ? 0.0f : {value} - want[i]")
+        if dtype
+        else (got, "got[i] != want[i] ? 3e38f : 0.0f")
+    )
     return _PRELUDE[kind] + _KERNEL.format(
         got=got, want=want, error=error, items=_items(is_cpu), run=4096 if is_cpu else 4
     )
@@ -71,12 +77,20 @@ def _kernel(device: Device, dtype: str | None) -> DeviceKernel:
     return device.load(launch, device.compile(source))
 
 
+def checkers(device: Device, problem: Problem) -> list["Checker"]:
+    expected = np.frombuffer(problem.expected, np.float32 if problem.tolerance else np.uint8)
+    outputs = [(problem.dtype, expected.size - sum(size for _, size in problem.further)), *problem.further]
+    parts = np.split(expected, np.cumsum([size for _, size in outputs[:-1]], dtype=int))
+    return [Checker(device, part, dtype, problem.tolerance) for part, (dtype, _) in zip(parts, outputs, strict=True)]
+
+
 class Checker:
-    def __init__(self, device: Device, problem: Problem) -> None:
-        self._device, self._tolerance = device, problem.tolerance
-        self._kernel = _kernel(device, problem.dtype if problem.tolerance else None)
-        expected = np.frombuffer(problem.expected, np.float32 if problem.tolerance else np.uint8)
-        self._scale = max(float(expected.max()), -float(expected.min()), 1e-30)
+    """For one output."""
+
+    def __init__(self, device: Device, expected: NDArray[Any], dtype: str, tolerance: float) -> None:
+        self._device, self._tolerance = device, tolerance
+        self._kernel = _kernel(device, dtype if tolerance else None)
+        self._scale = max(float(np.abs(expected).max(where=np.isfinite(expected), initial=0)), 1e-30)
         self._summary_bytes = 4 * _items(device.info.is_cpu)
         self._memory = {"worst": device.allocate(self._summary_bytes)}
         for name, data in (("want", expected), ("count", np.array([expected.size], np.int64))):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.measure.checker import Checker
+from autotune.measure.checker import checkers
 from autotune.measure.protocol import Measurement, Problem
 from autotune.runtime.base import Device, Executable, Handle, Stream
 from autotune.spec.device import DeviceInfo
@@ -69,7 +69,7 @@ class _Banded:
 
 class Harness:
     def __init__(self, device: Device, problem: Problem) -> None:
-        self.device, self.checker = device, Checker(device, problem)
+        self.device, self.checkers = device, checkers(device, problem)
         self.sets = input_sets(device.info, sum(data.nbytes for data in problem.inputs.values()))
         self.inputs = {name: _Banded(device, data.nbytes, self.sets) for name, data in problem.inputs.items()}
         for name, buffer in self.inputs.items():
@@ -103,7 +103,7 @@ class Trial:
             buffer.name: _Banded(self._device, buffer.nbytes, harness.sets if buffer.role == "packed" else 1)
             for buffer in program.with_role("packed", "scratch", "output")
         }
-        self._output = self._written[program.with_role("output")[0].name]
+        self._outputs = [self._written[buffer.name] for buffer in program.with_role("output")]
         self._sets: list[dict[str, Handle]] = [
             {
                 name: buffer.handles[number % len(buffer.handles)]
@@ -123,7 +123,8 @@ class Trial:
         return self._complaint is None
 
     def check(self) -> None:
-        self._complaint = self._harness.checker.complaint(self._output.handles[0])
+        pairs = zip(self._harness.checkers, self._outputs, strict=True)
+        self._complaint = next(filter(None, (checker.complaint(output.handles[0]) for checker, output in pairs)), None)
         for name, buffer in self._written.items():
             if not buffer.bands_are_intact():
                 self._complaint = f"it wrote outside {name}"
@@ -132,7 +133,8 @@ class Trial:
         device, sets = self._device, self._sets
         for buffer in self._written.values():
             buffer.replicate()
-        self._output.poison()
+        for output in self._outputs:
+            output.poison()
         device.synchronize(device.stream)
         start = time.perf_counter()
         self._executable.run(sets[0], device.stream)

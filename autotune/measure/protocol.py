@@ -18,8 +18,9 @@ class Problem:
 
     inputs: dict[str, memoryview]
     expected: memoryview
-    dtype: str  # of the output
+    dtype: str  # of the first output
     tolerance: float
+    further: tuple[tuple[str, int], ...] = ()  # the dtype and elements of any more, which follow it in `expected`
 
 
 @dataclass(frozen=True)

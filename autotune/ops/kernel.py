@@ -44,7 +44,9 @@ class Kernel:
         for each in given:
             kind.check_out(each)
         if len(self._outputs) == 1:
-            return runner.run(kind, like, inputs, self._outputs[0][0], given[0] if given else kind.empty_as(*self._outputs[0], like))
+            return runner.run(
+                kind, like, inputs, self._outputs[0][0], given[0] if given else kind.empty_as(*self._outputs[0], like)
+            )
         results = [kind.empty_as(shape, dtype, like) for shape, dtype in self._outputs]
         runner.run_into(kind, like, inputs, results)
         for target, result in zip(given, results, strict=False):
@@ -57,7 +59,9 @@ class Kernel:
             kind.check_out(out)
         span = None if 0 in layout.shape else kind.span(view, layout.lowest, layout.end, layout.device)
         if not span or layout.task(span.offset) != self.task:
-            raise WorkloadError(f"this kernel is for {self.task}, but the view given is {span and layout.task(span.offset)}")
+            raise WorkloadError(
+                f"this kernel is for {self.task}, but the view given is {span and layout.task(span.offset)}"
+            )
         return runner_for(layout.device, self._program).run(kind, view, (span,), layout.shape, out)
 
     def _in_order(self, inputs: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:

@@ -51,7 +51,13 @@ class Runner(Layouts):
                 kind.deliver(store, out, device, stream)
 
     def _run(
-        self, kind: Kind, like: Array, inputs: Sequence[Any], shape: tuple[int, ...], out: Array, buffers: dict[str, Handle]
+        self,
+        kind: Kind,
+        like: Array,
+        inputs: Sequence[Any],
+        shape: tuple[int, ...],
+        out: Array,
+        buffers: dict[str, Handle],
     ) -> Array:
         device = self._device
         stream = kind.stream(like, device)
@@ -117,7 +123,9 @@ class Runner(Layouts):
         first, *others = given = [inputs[position] for position, _ in self._constants]
         return (first, (self._layout_key, *others)) if all(type(each) is Constant for each in given) else None
 
-    def _pack_once(self, kind: Kind, like: Array, inputs: Sequence[Any], holder: tuple[Layouts, object], stream: Stream) -> Any:
+    def _pack_once(
+        self, kind: Kind, like: Array, inputs: Sequence[Any], holder: tuple[Layouts, object], stream: Stream
+    ) -> Any:
         """The handles of the constants and of what is packed from them, and the memory behind those."""
 
         def pack() -> tuple[dict[str, Handle], list[Any]]:

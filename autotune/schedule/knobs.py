@@ -27,7 +27,9 @@ class Knobs:
         if name in self.values:
             raise AutotuneError(f"the knob {name} is declared twice")
         if allowed is not None:
-            options = [option for option in options if option in (allowed if isinstance(allowed, list | tuple) else [allowed])]
+            options = [
+                option for option in options if option in (allowed if isinstance(allowed, list | tuple) else [allowed])
+            ]
         if not options:
             raise Illegal(f"no value of {name} fits")
         self.options[name] = options

@@ -40,12 +40,16 @@ class Candidate:
 
 
 class Space:
-    def __init__(self, task: Task, device: DeviceInfo, patterns: Sequence[str] = (), fixed: Restrictions | None = None) -> None:
+    def __init__(
+        self, task: Task, device: DeviceInfo, patterns: Sequence[str] = (), fixed: Restrictions | None = None
+    ) -> None:
         """`patterns` pick schedules. A knob `fixed` to one value also rules out the schedules that lack it."""
         self.task, self.device = task, device
         self._patterns, self._fixed = patterns, fixed or {}
         self._needed = {name for name, value in self._fixed.items() if not isinstance(value, list | tuple)}
-        self._templates = self._wanted(each for each in templates() if each.op == task.op and each.applies(task, device))
+        self._templates = self._wanted(
+            each for each in templates() if each.op == task.op and each.applies(task, device)
+        )
         self._refusals: Counter[str] = Counter()
 
     def _wanted(self, schedules: Iterable[Schedule]) -> list[Schedule]:
@@ -92,7 +96,9 @@ class Space:
         return self._try(schedule, closest_to(config)) if schedule else None
 
     def _suggested(self, schedules: Iterable[Schedule]) -> list[Candidate]:
-        adapted = (self.adapt(each.name, config) for each in schedules for config in each.suggest(self.task, self.device))
+        adapted = (
+            self.adapt(each.name, config) for each in schedules for config in each.suggest(self.task, self.device)
+        )
         distinct = {candidate.key: candidate for candidate in adapted if candidate}
         return sorted(distinct.values(), key=lambda candidate: candidate.plan.estimated_seconds)
 

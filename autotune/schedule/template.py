@@ -58,8 +58,10 @@ def _sources(name: str, function: Template, task: Task, knobs: Knobs) -> list[So
     except (Illegal, AutotuneError):
         raise
     except Exception as error:
-        raise AutotuneError(f"the template {name} raised {type(error).__name__}: {error}, with {knobs.values}") from error
-    sources = list(returned) if isinstance(returned, list | tuple) else [returned]
+        raise AutotuneError(
+            f"the template {name} raised {type(error).__name__}: {error}, with {knobs.values}"
+        ) from error
+    sources: list[Any] = list(returned) if isinstance(returned, list | tuple) else [returned]
     if not sources or not all(isinstance(source, Source) for source in sources):
         raise AutotuneError(f"the template {name} must return an autotune.Source, or a list of them")
     if not knobs.values:

@@ -25,5 +25,7 @@ def random_problem(definition: Definition, seed: int) -> Problem:
         if any(np.isnan(each).any() for each in expected):
             raise WorkloadError("the reference result holds NaN on random inputs: give the workload its own `inputs`")
     data = {name: as_bytes(array).data for name, array in inputs.items()}
-    dtypes = ",".join(output.dtype for output in definition.outputs)
-    return Problem(data, np.concatenate(list(map(as_bytes, expected))).data, dtypes, definition.tolerance)
+    further = tuple((output.dtype, output.size) for output in definition.outputs[1:])
+    return Problem(
+        data, np.concatenate(list(map(as_bytes, expected))).data, definition.output.dtype, definition.tolerance, further
+    )

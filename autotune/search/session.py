@@ -222,7 +222,9 @@ class Session:
     def _collect(self) -> None:
         owners = {future: active for active in self._active for future in active.futures}
         now = time.monotonic()
-        wait(owners, min(60, max(0, (self._last_trial if now < self._last_trial else self._end) - now)), FIRST_COMPLETED)
+        wait(
+            owners, min(60, max(0, (self._last_trial if now < self._last_trial else self._end) - now)), FIRST_COMPLETED
+        )
         for future, active in owners.items():
             if future.done():
                 take = active.futures.pop(future)

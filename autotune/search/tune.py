@@ -1,20 +1,25 @@
 """`autotune.tune`."""
 
 import numbers
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from autotune.language.task import Task
-from autotune.logs.files import LogWriter, PathLike
+from autotune.logs.files import LogWriter, PathLike, log_files
 from autotune.measure.placement import DEFAULT_DEVICE_WAIT, Placement
-from autotune.schedule.knobs import Config
-from autotune.schedule.registry import Schedule, all_schedules
+from autotune.schedule.knobs import Restrictions
+from autotune.schedule.registry import templates
+from autotune.schedule.sketch.derive import sketches
 from autotune.search.progress import Progress
 from autotune.search.session import Options, Session
 from autotune.search.task_search import TuneResult
 from autotune.search.tuners import TUNERS
+from autotune.spec.device import DeviceInfo
 from autotune.spec.durations import parse_seconds
 from autotune.spec.errors import AutotuneError, NoKernelError, suggestion
 
@@ -41,10 +46,11 @@ def tune(
     time_budget: float | str | None = None,
     tuner: str = "xgb",
     schedule: str | Sequence[str] | None = None,
-    knobs: Config | None = None,
+    knobs: Restrictions | None = None,
     early_stopping: int | None = None,
     timeout: float | str = DEFAULT_TIMEOUT,
     progress: bool = True,
+    warm_start: PathLike | Sequence[PathLike] = (),
     rpc: str | Sequence[str] | None = None,
     cluster: str | None = None,
     device: str | None = None,
@@ -57,7 +63,8 @@ def tune(
     `trials` is per task and counts what the log already holds, so the same call resumes. `time_budget` is
     for the whole call and `timeout` for one trial, in seconds or as "90s", "10m" or "1h30m". `schedule` limits
     the search to some schedules, and `knobs` holds some knobs fixed. `early_stopping` ends a task after that
-    many trials with no gain.
+    many trials with no gain. The cost model starts from `log` and from the logs in `warm_start`. Under a time
+    budget a task counts as often as it occurs in `tasks`, which may also map tasks to their counts.
 
     `rpc` measures on one or more servers, each "HOST:PORT", and `cluster` on the workers of a Dask scheduler or,
     given "local", on all of this machine's devices. `device` is part of a model's name, to pick among several.
@@ -77,15 +84,19 @@ def tune(
         tuner=tuner,
         time_budget=None if time_budget is None else parse_seconds("time budget", time_budget),
         early_stopping=None if early_stopping is None else _count("early stopping", early_stopping),
-        schedules=_schedules([schedule] if isinstance(schedule, str) else schedule) if schedule else None,
         knobs=knobs,
+        warm_start=log_files([warm_start] if isinstance(warm_start, str | os.PathLike) else warm_start),
     )
     placement = Placement(
         target, rpc=rpc, cluster=cluster, device=device, device_wait=device_wait, tls_ca=tls_ca, insecure=insecure
     )
-    trial_seconds, distinct = parse_seconds("timeout", timeout), list(dict.fromkeys(wanted))
+    trial_seconds, distinct = parse_seconds("timeout", timeout), Counter(wanted)
+    counts = tasks if isinstance(tasks, Mapping) else getattr(tasks, "counts", {})
+    for task, count in counts.items():
+        distinct[Task.parse(task)] = _count("a task's count", count)
     writer = LogWriter(log)
     with closing(placement.open(trial_seconds)) as measurer:
+        options = replace(options, schedules=_patterns(schedule or (), distinct, measurer.device))
         if progress:
             print(f"Tuning on {placement} ({measurer.device.name}), logging to {writer.path}", file=sys.stderr)
         with closing(Progress(len(distinct), trials, progress)) as bar:
@@ -102,9 +113,11 @@ def _count(name: str, value: int) -> int:
     return int(value)
 
 
-def _schedules(patterns: Sequence[str]) -> list[Schedule]:
-    known = all_schedules()
+def _patterns(given: str | Sequence[str], tasks: Iterable[Task], device: DeviceInfo) -> list[str]:
+    patterns = [given] if isinstance(given, str) else list(given)
+    known = [*templates(), *(sketch for task in tasks for sketch in sketches(task, device))] if patterns else []
     for pattern in patterns:
         if not any(schedule.matches(pattern) for schedule in known):
-            raise AutotuneError(f"unknown schedule {pattern!r}: {suggestion(pattern, (each.name for each in known))}")
-    return [schedule for schedule in known if any(map(schedule.matches, patterns))]
+            names = dict.fromkeys(each.name for each in known)
+            raise AutotuneError(f"unknown schedule {pattern!r}: {suggestion(pattern, names)}")
+    return patterns

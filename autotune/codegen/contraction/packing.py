@@ -61,7 +61,9 @@ def with_border(problem: Contraction, dtype: str) -> Contraction:
     def element(*axes: Axis) -> Expr:
         return access.tensor[tuple(axis + form.lowest for axis, form in zip(axes, forms, strict=True))]
 
-    copy = compute(f"{problem.output.name}_a_padded", [form.highest - form.lowest + 1 for form in forms], dtype, element)
+    copy = compute(
+        f"{problem.output.name}_a_padded", [form.highest - form.lowest + 1 for form in forms], dtype, element
+    )
     shifted = copy[tuple(index - form.lowest for index, form in zip(access.indices, forms, strict=True))]
     return _with(problem, "a", replace(problem.a, access=shifted))
 

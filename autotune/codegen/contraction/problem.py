@@ -115,7 +115,9 @@ def split_depth(problem: Contraction, splits: int) -> tuple[Contraction, Tensor]
     """The problem that writes `splits` partial sums, and the output that adds them in order and applies the tail."""
     output = problem.output
     assert output.body is not None
-    partial = Tensor(f"{output.name}_partial", (splits, *output.shape), "float32", (Axis(splits), *output.axes), problem.sum)
+    partial = Tensor(
+        f"{output.name}_partial", (splits, *output.shape), "float32", (Axis(splits), *output.axes), problem.sum
+    )
     part = Axis(splits, "part")
     body = substitute(output.body, {problem.sum: total(partial[part, *output.axes], part)})
     return replace(problem, output=partial), replace(output, body=body)

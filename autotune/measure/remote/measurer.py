@@ -39,7 +39,13 @@ class Shipment:
     def of(problem: Problem, device: DeviceInfo) -> "Shipment":
         inputs = [(name, data.nbytes) for name, data in problem.inputs.items()]
         header = ProblemHeader(
-            uuid.uuid4().hex, model_of(device), inputs, problem.expected.nbytes, problem.dtype, problem.tolerance
+            uuid.uuid4().hex,
+            model_of(device),
+            inputs,
+            problem.expected.nbytes,
+            problem.dtype,
+            problem.tolerance,
+            problem.further,
         )
         return Shipment(header, [part.cast("B") for part in (*problem.inputs.values(), problem.expected)])
 

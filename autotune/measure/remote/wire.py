@@ -58,10 +58,15 @@ class ProblemHeader(Struct):
     expected_bytes: Size
     dtype: str
     tolerance: Annotated[float, Meta(ge=0)]
+    further: tuple[tuple[str, Size], ...] = ()
 
     def __post_init__(self) -> None:
         if self.tolerance and (self.dtype not in FLOATS or self.expected_bytes % 4):
             raise ValueError("a tolerance needs a floating-point output, and its expected values as float32")
+        if 4 * sum(size for _, size in self.further) >= self.expected_bytes or any(
+            t not in FLOATS for t, _ in self.further
+        ):
+            raise ValueError("further outputs must be of floating-point types, and lie within the expected values")
 
     @property
     def sizes(self) -> list[int]:
@@ -69,7 +74,7 @@ class ProblemHeader(Struct):
 
     def problem(self, parts: list[memoryview]) -> Problem:
         inputs = {name: part for (name, _), part in zip(self.inputs, parts[:-1], strict=True)}
-        return Problem(inputs, parts[-1], self.dtype, self.tolerance)
+        return Problem(inputs, parts[-1], self.dtype, self.tolerance, self.further)
 
 
 class Chunk(Struct):
@@ -85,8 +90,8 @@ class Trials(Struct):
 
     def __post_init__(self) -> None:
         for program in self.programs:
-            if len(program.with_role("output")) != 1 or any(buffer.nbytes < 0 for buffer in program.buffers):
-                raise ValueError("a program needs one output buffer, and no buffer of a negative size")
+            if not program.with_role("output") or any(buffer.nbytes < 0 for buffer in program.buffers):
+                raise ValueError("a program needs an output buffer, and no buffer of a negative size")
 
 
 class PeerTime(Struct):

@@ -42,7 +42,9 @@ class Draft:
         return (decision, tensor.name) in self.marks
 
     def readers(self, tensor: Tensor) -> dict[Tensor, list[Access]]:
-        reads = {each: [read for read in accesses(body_of(each)) if read.tensor.name == tensor.name] for each in self.pending}
+        reads = {
+            each: [read for read in accesses(body_of(each)) if read.tensor.name == tensor.name] for each in self.pending
+        }
         return {reader: own for reader, own in reads.items() if own}
 
     def fresh_name(self, tensor: Tensor, word: str) -> str:
@@ -56,7 +58,9 @@ class Draft:
         return replace(self, marks=self.marks | {(decision, tensor.name)})
 
     def replacing(self, tensor: Tensor, *others: Tensor) -> "Draft":
-        return replace(self, pending=tuple(new for old in self.pending for new in (others if old is tensor else (old,))))
+        return replace(
+            self, pending=tuple(new for old in self.pending for new in (others if old is tensor else (old,)))
+        )
 
     def placing(self, part: Part) -> "Draft":
         return replace(self, pending=self.pending[1:], parts=(*self.parts, part))

@@ -28,10 +28,14 @@ _LONGEST_WINDOW = 64  # below it, threads have too little of a reduction to shar
 def _oriented(tensor: Tensor, product: forms.Product) -> Contraction:
     """With the output's innermost axes as columns, so that stores are wide, and with an axis on each side."""
     left, right = product.left, product.right
-    unshared = [axis for axis in tensor.axes if axis.extent > 1 and (axis in left.free_axes) != (axis in right.free_axes)]
+    unshared = [
+        axis for axis in tensor.axes if axis.extent > 1 and (axis in left.free_axes) != (axis in right.free_axes)
+    ]
     if unshared[-1] in left.free_axes:
         left, right = right, left
-        tensor = replace(tensor, body=substitute(body_of(tensor), {product.node: Reduce(left * right, product.node.axes)}))
+        tensor = replace(
+            tensor, body=substitute(body_of(tensor), {product.node: Reduce(left * right, product.node.axes)})
+        )
     if all(axis in right.free_axes for axis in tensor.axes):
         tensor = replace(tensor, shape=(1, *tensor.shape), axes=(Axis(1), *tensor.axes))
     return Contraction.of(tensor)
@@ -67,7 +71,9 @@ def reduce_across_threads(draft: Draft) -> Iterator[Draft]:
         vector = knobs.choice("vector", covering(VECTORS, longest))
         team = teams = 1
         if not device.is_cpu:
-            team = knobs.choice("team", covering((1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), ceil_div(longest, vector)))
+            team = knobs.choice(
+                "team", covering((1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), ceil_div(longest, vector))
+            )
             teams = knobs.choice("threads", [n for n in (32, 64, 128, 256, 512, 1024) if n >= team]) // team
         return [Rows(tensor, team, teams, vector, knobs.choice("held", (False, True)))]
 

@@ -34,7 +34,9 @@ def _rewritten(tensor: Tensor, values: dict[Expr, Expr]) -> Tensor:
 def _as_tensor(name: str, expr: Expr, axes: tuple[Axis, ...], dtype: str = "float32") -> tuple[Tensor, Access]:
     """`expr` stored over `axes`, and the read that takes its place."""
     own = tuple(Axis(axis.extent, f"i{position}") for position, axis in enumerate(axes)) or (Axis(1, "i0"),)
-    tensor = Tensor(name, tuple(a.extent for a in own), dtype, own, substitute(expr, dict(zip(axes, own, strict=False))))
+    tensor = Tensor(
+        name, tuple(a.extent for a in own), dtype, own, substitute(expr, dict(zip(axes, own, strict=False)))
+    )
     return tensor, tensor[axes]
 
 
@@ -71,14 +73,20 @@ def fold_tables(draft: Draft) -> Iterator[Draft]:
             rest = forms.product_of([each for each in factors if each is not tables[0]])
             inner = tuple(axis for axis in node.axes if axis not in tables[0].free_axes) if len(tables) > 1 else ()
             if inner or not table_factor(node):
-                folded = Reduce(tables[0] * (Reduce(rest, inner) if inner else rest), tuple(a for a in node.axes if a not in inner))
+                folded = Reduce(
+                    tables[0] * (Reduce(rest, inner) if inner else rest), tuple(a for a in node.axes if a not in inner)
+                )
                 yield draft.replacing(tensor, _rewritten(tensor, {node: folded})).noting(f"in {tensor.label}")
                 return
 
 
 def _holds_inside(condition: Expr, read: Access) -> bool:
     """Whether the condition is just one of the read's own bounds."""
-    gap = linear(condition.args[0] - condition.args[1]) if isinstance(condition, Call) and condition.op == "less" else None
+    gap = (
+        linear(condition.args[0] - condition.args[1])
+        if isinstance(condition, Call) and condition.op == "less"
+        else None
+    )
     bounds = [
         bound
         for form, extent in zip(linear_indices(read) or (), read.tensor.shape, strict=False)
@@ -116,7 +124,9 @@ def hoist_reduction(draft: Draft) -> Iterator[Draft]:
 def fold_constants(draft: Draft) -> Iterator[Draft]:
     """Stores what is computed from constants alone, so that it is computed once."""
     for tensor, readers in _movable(draft):
-        is_work = not isinstance(tensor.body, Access) and (accesses(body_of(tensor)) or forms.is_costly(body_of(tensor)))
+        is_work = not isinstance(tensor.body, Access) and (
+            accesses(body_of(tensor)) or forms.is_costly(body_of(tensor))
+        )
         if tensor.is_constant and is_work and not all(reader.is_constant for reader in readers):
             yield draft.marking("stored", tensor).noting(tensor.label)
             return
@@ -142,7 +152,10 @@ def inline_producer(draft: Draft) -> Iterator[Draft]:
     for tensor, readers in _movable(draft):
         if not reductions(tensor.body):
             yield _inlined(draft, tensor).noting(tensor.label)
-            uses = sum(len(reads) * reader.size * max((n.length for n in forms.loops(reader)), default=1) for reader, reads in readers.items())
+            uses = sum(
+                len(reads) * reader.size * max((n.length for n in forms.loops(reader)), default=1)
+                for reader, reads in readers.items()
+            )
             if forms.is_costly(body_of(tensor)) and uses > 3 * tensor.size:
                 yield draft.marking("stored", tensor).noting(f"not {tensor.label}")
             return
@@ -162,7 +175,9 @@ def isolate_operands(draft: Draft) -> Iterator[Draft]:
                     draft = draft.marking("stored", operand)
                 sides.append(side)
             total = forms.product_of([Reduce(sides[0] * sides[1], product.node.axes), *product.outside])
-            yield draft.replacing(tensor, *stored, _rewritten(tensor, {product.node: total})).noting(f"of {tensor.label}")
+            yield draft.replacing(tensor, *stored, _rewritten(tensor, {product.node: total})).noting(
+                f"of {tensor.label}"
+            )
             return
 
 
@@ -170,7 +185,12 @@ def split_k(draft: Draft) -> Iterator[Draft]:
     """Splits a long reduction with few results in two steps. A contraction's core has a knob for the same."""
     for tensor in draft.pending:
         nodes = forms.loops(tensor)
-        if len(nodes) != 1 or forms.contraction_in(tensor) or draft.is_marked("whole", tensor) or draft.is_marked("rows", tensor):
+        if (
+            len(nodes) != 1
+            or forms.contraction_in(tensor)
+            or draft.is_marked("whole", tensor)
+            or draft.is_marked("rows", tensor)
+        ):
             continue
         [node] = nodes
         longest = max(node.axes, key=lambda axis: axis.extent)
@@ -185,7 +205,9 @@ def split_k(draft: Draft) -> Iterator[Draft]:
             inner = Reduce(value, tuple(within if axis is longest else axis for axis in node.axes), node.op)
             partial, read = _as_tensor(draft.fresh_name(tensor, "parts"), inner, (*node.free_axes, part))
             draft = draft.marking("whole", tensor).marking("whole", partial).marking("stored", partial)
-            yield draft.replacing(tensor, partial, _rewritten(tensor, {node: Reduce(read, (part,), node.op)})).noting(tensor.label)
+            yield draft.replacing(tensor, partial, _rewritten(tensor, {node: Reduce(read, (part,), node.op)})).noting(
+                tensor.label
+            )
             return
 
 

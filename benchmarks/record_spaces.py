@@ -21,7 +21,7 @@ WGMMA = {
     "boxes": [1, 2],
     "tile_n": [32, 48, 64, 96, 128, 192, 256],
     "split_k": [1, 2, 4],
-    "stages": [2, 3, 4, 6, 8],
+    "stages": [2, 4, 7],
     "store": ["tma"],
     "prefetch": [0, 4],
     "band": [1],

@@ -81,7 +81,8 @@ def failures(candidates, target):
         futures = [measurer.submit(problems[c.plan.definition], [c.plan.program()])[0] for c in candidates]
         results = [future.result() for future in futures]
     return [
-        f"{c.plan.definition.output.shape} {c.plan.definition.output.dtype} {c.schedule.op} {c.schedule.name} {c.knobs}: {result}"
+        f"{c.schedule.op} {c.plan.definition.output.shape} {c.plan.definition.output.dtype} {c.schedule.name}"
+        f" {c.knobs}: {result}"
         for c, result in zip(candidates, results, strict=True)
         if result.status != "ok"
     ]

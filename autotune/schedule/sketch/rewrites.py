@@ -70,7 +70,7 @@ def fold_tables(draft: Draft) -> Iterator[Draft]:
             tables = [each for each in factors if is_small_table(each) and set(each.free_axes) & set(node.axes)]
             if not tables or len(factors) < 2:
                 continue
-            rest = forms.product_of([each for each in factors if each is not tables[0]])
+            rest = forms.product_of([*tables[1:], *(each for each in factors if each not in tables)])
             inner = tuple(axis for axis in node.axes if axis not in tables[0].free_axes) if len(tables) > 1 else ()
             if inner or not table_factor(node):
                 folded = Reduce(

@@ -5,6 +5,7 @@ import time
 import uuid
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -96,13 +97,19 @@ class Workers:
             while not (self._closed or shipment.is_dropped):
                 if done.wait(_POLL_SECONDS):
                     with suppress(TimeoutError):  # its worker died with the result
-                        return future.result(SILENCE_SECONDS)
+                        return self._fetch(future)
                 # Dask would keep the trial waiting, even for a worker that declares the model later.
                 if holders.isdisjoint(self._holders()):
                     raise ConnectionLost(self.trouble())
             raise CancelledError
         finally:
             future.release()
+
+    def _fetch(self, future: Any) -> bytes:
+        """As `future.result`, which prints a traceback if it times out and the future is then released."""
+        gather = partial(self._client.gather, [future], errors="skip", asynchronous=True)
+        fetched = self._client.sync(gather, callback_timeout=SILENCE_SECONDS)
+        return fetched[0] if fetched else future.result(SILENCE_SECONDS)
 
     def _parcel(self, shipment: Shipment) -> Any:
         """The result of a task, unlike scattered data, is made again if the workers that hold it die."""

@@ -9,7 +9,7 @@ from autotune.language.task import Task
 
 class Peer(NamedTuple):
     name: str
-    result: Array | None  # of one call, in our layout; none for a plain copy
+    result: Array | None  # of one call, in our layout; none where it is not meant to be the same
     sample: Callable[[], float]  # the seconds of one call, from a run of many
     is_vendor: bool = True  # otherwise it is shown beside the ratio, and is no part of it
 

@@ -18,6 +18,8 @@ from autotune.runtime.base import as_bytes
 
 Tensors = dict[str, Any]
 
+_WITH_EXTRA_RELU = "cudnn-fused-relu"
+
 _IN_PLACE: dict[str | None, Callable[[Any], Any]] = {
     None: lambda y: y,
     "relu": torch.relu_,
@@ -73,6 +75,9 @@ def _conv_ways(task: Task) -> dict[str, Callable[[Tensors], Any]]:
     ways: dict[str, Callable[[Tensors], Any]] = {"cudnn-separate": separate}
     if task.act == "relu":
         ways["cudnn-fused"] = with_relu
+    elif task.bias and not task.act and not task.residual:
+        # PyTorch adds a lone bias in a second kernel. cuDNN could fuse it, and this call shows at what speed.
+        ways[_WITH_EXTRA_RELU] = with_relu
     elif (task.act, task.residual, task.post) == (None, "add", "relu"):
         ways["cudnn-fused"] = with_residual
     return ways
@@ -159,4 +164,9 @@ def peers(
                         raise
                     continue
                 result = np.asarray((y.permute(0, 2, 3, 1) if layout else y).float().cpu())
-                yield Peer(name, result, graph_timer(way, copies, calls), is_vendor=name != "torch.compile")
+                yield Peer(
+                    name,
+                    None if name.startswith(_WITH_EXTRA_RELU) else result,
+                    graph_timer(way, copies, calls),
+                    is_vendor=name != "torch.compile",
+                )

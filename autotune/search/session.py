@@ -77,7 +77,7 @@ class Session:
     ) -> None:
         self._measurer, self._log, self._options = measurer, log, options
         self._report = report or (lambda search: None)
-        self._model = CostModel(options.seed)
+        self.model = CostModel(options.seed)
         self._fitting: Future[None] | None = None
         self._winners: list[Candidate] = []
         self._active: list[_Active] = []
@@ -113,7 +113,7 @@ class Session:
 
     def _learn(self, search: TaskSearch) -> None:
         for candidate, entry in search.restored:
-            self._model.add(candidate.plan, entry.record.seconds if entry.record.is_ok else None)
+            self.model.add(candidate.plan, entry.record.seconds if entry.record.is_ok else None)
         self._winners += search.fastest(1)
 
     def _warm_start(self, logs: LogIndex, tasks: Mapping[Task, int]) -> None:
@@ -152,7 +152,7 @@ class Session:
             search.error, search.is_spent = str(error), True
             return
         rng = random.Random(f"{seed} {space.task} {search.trials}")
-        tuner = TUNERS[self._options.tuner](space, rng, self._model, self._winners)
+        tuner = TUNERS[self._options.tuner](space, rng, self.model, self._winners)
         for candidate in dict.fromkeys(search.candidates.values()):
             tuner.mark_tried(candidate)
         takes_turns = self._options.time_budget and not is_alone
@@ -213,11 +213,11 @@ class Session:
         if self._fitting and self._fitting.done():
             self._fitting.result()  # raises what the fit did
             self._fitting = None
-        if self._model.unseen and not self._fitting:
+        if self.model.unseen and not self._fitting:
             if self._measurer.shares_host:
-                self._model.fit()
+                self.model.fit()
             else:
-                self._fitting = _in_background(self._model.fit)
+                self._fitting = _in_background(self.model.fit)
 
     def _collect(self) -> None:
         owners = {future: active for active in self._active for future in active.futures}
@@ -247,5 +247,5 @@ class Session:
             record = Record.of(search.space.task, device, name, candidate.knobs, result, confirmed)
             self._log.append(record)
             search.add(candidate, Entry(record, self._log.path, 0))
-            self._model.add(candidate.plan, record.seconds if record.is_ok else None)
+            self.model.add(candidate.plan, record.seconds if record.is_ok else None)
         self._report(search)

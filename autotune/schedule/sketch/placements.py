@@ -22,6 +22,7 @@ from autotune.spec.dtypes import SIZES
 from autotune.spec.integers import ceil_div, dense_strides
 
 _NARROW = 16  # columns or rows, below which a contraction may do better as a map
+_MOST_UNROLLED = 256  # terms of a reduction
 _LONGEST_WINDOW = 64  # below it, threads have too little of a reduction to share
 
 
@@ -121,7 +122,7 @@ def vectorise_map(draft: Draft) -> Iterator[Draft]:
     is_turned = _source_axis(tensor) in free
     second = _source_axis(tensor) if is_turned else free[-1] if free and not spans else None
     window = next(iter(forms.loops(tensor)), None)
-    rolled = range(len(window.axes) + 1) if window else range(1)
+    rolled = [n for n in range(len(window.axes) + 1) if volume(window.axes[n:]) <= _MOST_UNROLLED] if window else [0]
 
     def stages(knobs: Knobs) -> list[Stage]:
         tile, patch = [spans.get(axis, 1) for axis in range(len(tensor.shape))], [1] * len(tensor.shape)

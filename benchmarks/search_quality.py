@@ -1,0 +1,149 @@
+"""Judges the search on fully measured spaces, with no device.
+
+Usage: python benchmarks/search_quality.py [--seeds N] [--plot FILE.svg]
+"""
+
+import argparse
+import gzip
+import itertools
+import random
+import statistics
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from autotune.logs.files import LogWriter, read_logs, write_log
+from autotune.logs.record import Record
+from autotune.measure.protocol import Measurement
+from autotune.search.cost_model import CostModel
+from autotune.search.replay import RecordedSpace, ReplayMeasurer, ReplaySession
+from autotune.search.session import Options
+from autotune.search.tuners import RandomTuner
+
+FOLDER = Path(__file__).with_name("spaces")
+NAMES = sorted(path.name.removesuffix(".json.gz") for path in FOLDER.glob("*.json.gz"))
+TRIALS = {"cold": 48, "warm": 16}
+CLOSE = 1.05
+
+
+@cache
+def load(name: str) -> RecordedSpace:
+    return RecordedSpace.load(FOLDER / f"{name}.json.gz")
+
+
+@cache
+def configs(name: str) -> list:
+    """Each candidate with its time."""
+    recorded = load(name)
+    return [(each, recorded.seconds[each.key[1]]) for each in recorded.space.grid() if each.key[1] in recorded.seconds]
+
+
+def write_other_shapes(name: str, folder: Path) -> None:
+    """What a warm start may know: trials of the suites and the other spaces, and none of this workload."""
+    (folder / "suites.log").write_bytes(gzip.decompress((FOLDER / "other-shapes.log.gz").read_bytes()))
+    records = (
+        Record.of(
+            load(other).space.task,
+            load(other).device,
+            each.schedule.name,
+            each.knobs,
+            Measurement("ok", (time,)),
+            False,
+        )
+        for other in NAMES
+        if other != name
+        for each, time in configs(other)
+    )
+    write_log(folder / "spaces.log", records)
+    assert load(name).workload not in {entry.record.input.workload for entry in read_logs([folder])}
+
+
+def search(name: str, mode: str, seed: int, others: Path) -> list[float]:
+    """The time of each trial."""
+    recorded = load(name)
+    warm_start = [others] if mode == "warm" else []
+    options = Options(TRIALS[mode], seed, schedules=[recorded.schedule], knobs=recorded.allowed, warm_start=warm_start)
+    with tempfile.TemporaryDirectory() as folder:
+        log = LogWriter(Path(folder, "replay.log"))
+        ReplaySession(ReplayMeasurer(recorded), log, options).run({recorded.space.task: 1})
+        return [entry.record.seconds for entry in read_logs([log.path]) if not entry.record.result.confirmed]
+
+
+def random_search(name: str, seed: int, enough: float) -> list[float]:
+    recorded, times = load(name), []
+    tuner = RandomTuner(recorded.space, random.Random(seed), CostModel(seed), [])
+    while len(times) < TRIALS["cold"] or min(times) > enough:
+        times += [recorded.seconds[each.key[1]] for each in tuner.propose(8, [])]
+    return times
+
+
+def pairs_in_order(predicted: np.ndarray, measured: np.ndarray) -> float:
+    agreement = np.sign(predicted[:, None] - predicted) * np.sign(measured[:, None] - measured)
+    return (agreement > 0).sum() / (measured[:, None] != measured).sum()
+
+
+def held_out_accuracy(name: str, others: Path) -> tuple[float, float]:
+    """Of the model that a warm start fits before it has seen one trial of this workload."""
+    recorded = load(name)
+    session = ReplaySession(
+        ReplayMeasurer(recorded), LogWriter(others.with_suffix(".log")), Options(0, warm_start=[others])
+    )
+    session.run({recorded.space.task: 1})
+    session.model.fit()
+    predicted = np.array(session.model.predict([each.plan for each, _ in configs(name)]))
+    measured = np.array([time for _, time in configs(name)])
+    fastest = measured <= np.quantile(measured, 0.25)
+    return pairs_in_order(predicted, measured), pairs_in_order(predicted[fastest], measured[fastest])
+
+
+def judge(name: str, seeds: int) -> dict[str, list[list[float]]]:
+    """Prints the figures, and returns each run's best time so far over the space's best."""
+    best = min(load(name).seconds.values())
+    with tempfile.TemporaryDirectory() as folder:
+        (others := Path(folder, "others")).mkdir()
+        write_other_shapes(name, others)
+        runs = {mode: [search(name, mode, seed, others) for seed in range(seeds)] for mode in TRIALS}
+        accuracy = held_out_accuracy(name, others)
+    runs["random"] = [random_search(name, seed, CLOSE * best) for seed in range(seeds)]
+    runs["roofline"] = [[time for _, time in sorted(configs(name), key=lambda pair: pair[0].plan.estimated_seconds)]]
+    curves = {mode: [[t / best for t in itertools.accumulate(run, min)] for run in own] for mode, own in runs.items()}
+    lines = [
+        f"{name}: {len(configs(name))} configs; pairs in order {accuracy[0]:.1%}, in the fastest quarter {accuracy[1]:.1%}"
+    ]
+    for mode, own in curves.items():
+        needed = statistics.median(next((n for n, t in enumerate(run, 1) if t <= CLOSE), np.inf) for run in own)
+        after = (
+            f"{statistics.median(run[n - 1] for run in own) - 1:5.1%} after {n}" for n in (16, 48) if n <= len(own[0])
+        )
+        lines.append(f"  {mode:9}{needed:6g} trials to within 5%; over the best: {', '.join(after)}")
+    print(*lines, sep="\n", flush=True)
+    return curves
+
+
+def plot(results: dict[str, dict[str, list[list[float]]]], path: Path) -> None:
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(1, len(results), figsize=(3 * len(results), 3), sharey=True, layout="constrained")
+    for own, (name, curves) in zip(axes, results.items(), strict=True):
+        for mode, runs in curves.items():
+            median = np.median([run[: TRIALS["cold"]] for run in runs], axis=0)
+            own.step(range(1, len(median) + 1), 100 * (median - 1), where="post", label=mode)
+        own.axhline(5, color="grey", linestyle=":")
+        own.set(title=name, xlabel="trials")
+    axes[0].set_ylabel("median time over the best (%)")
+    axes[-1].legend()
+    figure.savefig(path)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--plot", type=Path, help="needs Matplotlib")
+    arguments = parser.parse_args()
+    with ProcessPoolExecutor() as processes:
+        judged = dict(zip(NAMES, processes.map(judge, NAMES, itertools.repeat(arguments.seeds)), strict=True))
+    if arguments.plot:
+        plot(judged, arguments.plot)

@@ -22,7 +22,7 @@ _PARAMETERS = {
     "min_child_weight": 0.3,
     "lambda": 0.5,
     "max_bin": 64,
-    "nthread": 2,
+    "nthread": 1,  # more would spin against the compilers, which have every core
     "verbosity": 0,
 }
 

@@ -23,6 +23,7 @@ from test_measurer import PROBLEM, RIGHT, measure, program
 import autotune
 from autotune import ops
 from autotune.cli import main
+from autotune.logs.files import read_logs
 from autotune.measure.placement import Placement
 from autotune.measure.protocol import Problem
 from autotune.measure.remote import wire
@@ -101,6 +102,22 @@ def test_tune_remotely_then_apply_locally(server, capsys):
     assert (row["schedule"], row["tuned"] > 0, row["default"] > 0) == (tuned["schedule"], True, True)
     assert row["peer"] in ("numpy", "onnxruntime")
     assert row["ratio"] == row["peer_seconds"] / row["tuned"]
+
+
+def test_a_users_definition_and_template_tune_on_a_server_that_never_saw_them(server):
+    @autotune.workload
+    def two_results(n: int):
+        x = autotune.tensor("x", n)
+        return autotune.compute(n, lambda i: x[i] * 2), autotune.compute(n, lambda i: x[i] + 1, dtype="float16")
+
+    @autotune.template(two_results, target="opencl")
+    def forgetful(task, knobs):
+        text = "__kernel void one(__global float* x, __global float* a, __global ushort* b) { a[0] = x[0] * 2; }"
+        return autotune.Source(text, name="one", grid=1, block=1)
+
+    [result] = autotune.tune([two_results(1)], trials=9, rpc=server.address, progress=False)
+    statuses = {entry.record.config.schedule: entry.record.result.status for entry in read_logs(["autotune.log"])}
+    assert statuses == {result.schedule: "ok", "two_results.forgetful": "wrong_result"}
 
 
 def test_a_workload_that_the_server_does_not_know_is_timed_with_no_peer(server):

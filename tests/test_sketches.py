@@ -135,6 +135,11 @@ def test_placements():
     assert [kinds(placements.vectorise_map, each) for each in (single, row, plain)] == [[], ["map"], ["map"]]
 
 
+def test_a_map_never_unrolls_a_long_reduction():
+    configs = random_configs("dense:m=1,n=1000,k=2048", H100, "sketch.map", 30)
+    assert {candidate.knobs["rolled_axes"] for candidate in configs} == {1}
+
+
 def test_a_users_rule(monkeypatch):
     monkeypatch.setattr(derive, "REWRITES", list(rewrites.REWRITES))
 

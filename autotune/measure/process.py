@@ -57,6 +57,8 @@ class Worker:
             self._folder = Path(tempfile.mkdtemp(prefix="autotune-"))
             # PoCL's own cache has no limit, and by default it compiles a loaded binary all over again.
             settings = {"POCL_CACHE_DIR": str(self._folder), "POCL_WORK_GROUP_SPECIALIZATION": "0"}
+            # Keeps freed memory in the process: faulting a trial's buffers in afresh takes longer than timing it.
+            settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
             with (self._folder / "stderr").open("wb") as stderr:
                 self._process = subprocess.Popen(
                     [*python_command("autotune.measure.worker"), *self._arguments, str(self._folder)],

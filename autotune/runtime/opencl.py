@@ -19,6 +19,7 @@ from autotune.spec.errors import CompileError, DeviceError, DeviceMemoryError
 from autotune.spec.program import Launch
 
 _OPTIONS = ["-w"]
+_POCL_OPTIONS = ["-cl-std=CL1.2"]  # the standard's default; PoCL would parse the much longer headers of 3.0
 # OpenCL tells neither a device's bandwidth nor, on NVIDIA, its last-level cache. These only steer estimates,
 # and how many input sets a timing rotates through.
 _BYTES_PER_SECOND_PER_UNIT = {"cpu": 1e10, "gpu": 2e10}
@@ -44,17 +45,17 @@ def is_simulator(device: Any) -> bool:
     return "Oclgrind" in device.platform.name
 
 
+def _is_pocl(device: Any) -> bool:
+    return "Portable Computing Language" in device.platform.name
+
+
 def is_cpu(device: Any) -> bool:
     return not device.type & cl.device_type.GPU and bool(device.type & cl.device_type.CPU)
 
 
 def describe(device: Any) -> DeviceInfo:
     cpu, units = is_cpu(device), device.max_compute_units
-    if (
-        cpu
-        and "Portable Computing Language" in device.platform.name
-        and not (shutil.which("ld") and shutil.which("gcc"))
-    ):
+    if cpu and _is_pocl(device) and not (shutil.which("ld") and shutil.which("gcc")):
         # Without them PoCL aborts the process at its first launch.
         raise DeviceError("PoCL links its kernels with ld and gcc's libraries: install gcc and binutils")
     return DeviceInfo(
@@ -123,9 +124,11 @@ class OpenCLDevice:
         return cl.CommandQueue(self.context, self._device)
 
     def compile(self, source: str) -> bytes:
+        options = _OPTIONS + (_POCL_OPTIONS if _is_pocl(self._device) else [])
+
         def build() -> bytes:
             try:
-                program = cl.Program(self.context, source).build(_OPTIONS, [self._device], cache_dir=False)
+                program = cl.Program(self.context, source).build(options, [self._device], cache_dir=False)
             except cl.Error as error:
                 raise CompileError(str(error)) from None
             return bytes(program.binaries[program.devices.index(self._device)])

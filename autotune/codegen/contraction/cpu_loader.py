@@ -3,8 +3,9 @@
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
 from autotune.codegen.contraction.problem import Contraction
-from autotune.codegen.index import Index, as_index, flatten, minimum
+from autotune.codegen.index import Index, flatten, minimum
 from autotune.codegen.lowering import Lowering, Point, lane_index, locate, spread
+from autotune.spec.integers import ceil_div
 
 _PREFETCH_BYTES = 512  # ahead; the hardware's own prefetcher stops at every page
 
@@ -25,15 +26,13 @@ class OwnPanel:
         self._b, self._operand, self._lanes, self._width = b, problem.b, lanes, vectors * lanes
         self._batch = spread(batch, problem.batch_axes)
         self._memory = b.shared("panel", "float32", problem.k * self._width)
-        whole = problem.k // lanes
         with b.loop("j", vectors, unroll=1) as j:
             column = first + j * lanes
-            if whole:
-                with b.loop("square", whole, unroll=1) as square:
-                    self._turn_square(column, square * lanes, j)
-            if problem.k % lanes and whole:  # the last square overlaps the one before
-                self._turn_square(column, as_index(problem.k - lanes), j)
-            elif not whole:
+            if problem.k >= lanes:
+                with b.loop("square", ceil_div(problem.k, lanes), unroll=1) as square:
+                    # The last square may overlap the one before.
+                    self._turn_square(column, b.index("depth", minimum(square * lanes, problem.k - lanes)), j)
+            else:
                 with b.loop("depth", problem.k, unroll=1) as depth, b.loop("i", lanes, unroll=1) as i:
                     value = Lowering(b).read(problem.b.access, self._point(column + i, depth), "float32")
                     b.assign(self._memory[depth * self._width + j * lanes + i], value)

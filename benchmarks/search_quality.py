@@ -111,7 +111,7 @@ def judge(name: str, seeds: int) -> dict[str, list[list[float]]]:
     runs["roofline"] = [[time for _, time in sorted(configs(name), key=lambda pair: pair[0].plan.estimated_seconds)]]
     curves = {mode: [[t / best for t in itertools.accumulate(run, min)] for run in own] for mode, own in runs.items()}
     lines = [
-        f"{name}: {len(configs(name))} configs; pairs in order {accuracy[0]:.1%}, in the fastest quarter {accuracy[1]:.1%}"
+        f"{name}: {len(configs(name))} configs; pairs in order {accuracy[0]:.1%}, fastest quarter {accuracy[1]:.1%}"
     ]
     for mode, own in curves.items():
         needed = statistics.median(next((n for n, t in enumerate(run, 1) if t <= CLOSE), np.inf) for run in own)

@@ -87,8 +87,9 @@ class Session:
 
     def run(self, tasks: Mapping[Task, int]) -> list[TuneResult]:
         """`tasks` says how often each one occurs."""
-        history = LogIndex(read_logs([self._log.path]))
-        self._warm_start(LogIndex(read_logs([*self._options.warm_start, self._log.path])), tasks)
+        own = list(read_logs([self._log.path]))
+        history = LogIndex(own)
+        self._warm_start(LogIndex([*read_logs(self._options.warm_start), *own]), tasks)
         searches = [self._resume(task, count, history) for task, count in tasks.items()]
         at_once = 1 if self._measurer.shares_host else _MOST_TASKS_AT_ONCE
         while time.monotonic() < self._end:

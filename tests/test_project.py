@@ -50,7 +50,7 @@ def test_a_wheel_runs_the_main_job_from_another_folder(tmp_path):
     zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
     packaged = {path.relative_to(site / "autotune") for path in (site / "autotune").rglob("*.py")}
     assert packaged == {path.relative_to(ROOT / "autotune") for path in (ROOT / "autotune").rglob("*.py")} | {
-        path.relative_to(ROOT) for path in (ROOT / "templates").glob("*.py")
+        path.relative_to(ROOT) for folder in ("templates", "tuning_logs") for path in (ROOT / folder).glob("*.py")
     }
     assert not (site / "templates").exists()
     script = f"""if True:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from autotune.language.task import OPERATORS, Task
+from autotune.logs.tvm import is_tvm_log, read_tvm_log
 from autotune.spec.errors import WorkloadError
 from autotune.spec.text import numbered_lines
 
@@ -43,13 +44,20 @@ def _import(module: str) -> None:
 def _tasks_of(source: str) -> list[Task]:
     if not os.path.exists(source) and (":" in source or "=" in source or source.lower() in OPERATORS):
         return [Task.parse(source)]
+    path = Path(source)
     try:
-        tasks = list(_tasks_in(Path(source)))
+        tasks = _tasks_in_tvm_log(path) if path.is_file() and is_tvm_log(path) else list(_tasks_in(path))
     except OSError as error:
         raise WorkloadError(f"cannot read the workload file {source}: {error.strerror}") from None
     if not tasks:
         raise WorkloadError(f"{source} holds no workload")
     return tasks
+
+
+def _tasks_in_tvm_log(path: Path) -> list[Task]:
+    log = read_tvm_log(path)
+    print(log.summary(), file=sys.stderr)
+    return list(log.tasks)
 
 
 def _tasks_in(path: Path) -> Iterator[Task]:

@@ -14,6 +14,7 @@ import msgspec
 
 from autotune.language.task import Task
 from autotune.logs.record import FORMAT_VERSION, Record
+from autotune.logs.tvm import is_tvm_log, is_tvm_record, retuning_advice
 from autotune.spec.errors import AutotuneWarning, LogError, WorkloadError
 from autotune.spec.text import numbered_lines
 
@@ -51,22 +52,31 @@ def log_files(paths: Iterable[PathLike]) -> list[Path]:
 
 def read_logs(paths: Iterable[PathLike], damaged: set[Path] | None = None) -> Iterator[Entry]:
     """Workloads come out canonical. A line that cannot be used is skipped with a warning, and its file `damaged`."""
+    paths = list(paths)
     for path in log_files(paths):
+        is_named = any(path == Path(given).expanduser() for given in paths)
         try:
-            yield from _read(path, set() if damaged is None else damaged)
+            yield from _read(path, is_named, set() if damaged is None else damaged)
         except OSError as error:
             raise LogError(f"cannot read the log {path}: {error.strerror}") from None
 
 
-def _read(path: Path, damaged: set[Path]) -> Iterator[Entry]:
-    skipped = 0
+def _read(path: Path, is_named: bool, damaged: set[Path]) -> Iterator[Entry]:
+    skipped, has_own, has_tvm = 0, False, False
     for number, line in numbered_lines(path):
         for outcome in _parse_line(line):
             if isinstance(outcome, Record):
+                has_own = True
                 yield Entry(outcome, path, number)
+            elif is_tvm_record(line):
+                has_tvm = True
             elif (skipped := skipped + 1) <= _MOST_WARNINGS:
                 warnings.warn(f"{path}:{number}: skipped: {outcome}", AutotuneWarning, stacklevel=2)
-    if skipped:
+    if has_tvm and is_named and not has_own:
+        raise LogError(retuning_advice(path))
+    if has_tvm:
+        warnings.warn(retuning_advice(path), AutotuneWarning, stacklevel=2)
+    if skipped or has_tvm:
         damaged.add(path)
     if skipped > _MOST_WARNINGS:
         warnings.warn(f"{path}: {skipped - _MOST_WARNINGS} more lines were skipped", AutotuneWarning, stacklevel=2)
@@ -108,6 +118,8 @@ def check_is_log(path: Path) -> None:
     """Before writing: a mixed-up argument must not cost someone their workload file."""
     lines = 0
     with suppress(OSError):
+        if is_tvm_log(path):
+            raise LogError(f"{path} is an AutoTVM log, which is only read: name another file")
         for lines, line in numbered_lines(path):  # noqa: B007
             if '"version"' in line or '{"version"'.startswith(line):
                 return

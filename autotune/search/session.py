@@ -43,6 +43,7 @@ class Options:
     schedules: Sequence[str] = ()
     knobs: Restrictions | None = None
     warm_start: Sequence[PathLike] = ()
+    trials_are_new: bool = False  # `trials` come on top of the log's, and every task gets a round before any gets two
 
 
 @dataclass(eq=False)
@@ -54,6 +55,7 @@ class _Active:
     problem: Problem | None = None
     futures: dict[Future[Any], Callable[[Any], None]] = field(default_factory=dict)  # and what takes each result
     is_closing: bool = False
+    is_reviewed: bool = False
     lost: int = 0
 
 
@@ -73,10 +75,18 @@ def _in_background(work: Callable[[], _Result]) -> Future[_Result]:
 
 class Session:
     def __init__(
-        self, measurer: Measurer, log: LogWriter, options: Options, report: Callable[[TaskSearch], None] | None = None
+        self,
+        measurer: Measurer,
+        log: LogWriter,
+        options: Options,
+        report: Callable[[TaskSearch], None] | None = None,
+        review: Callable[[TaskSearch, Problem], None] | None = None,
     ) -> None:
+        """`review` runs on another thread after each round's finals, while the measurer still holds the problem."""
         self._measurer, self._log, self._options = measurer, log, options
         self._report = report or (lambda search: None)
+        self._review = review
+        self._uncounted: dict[TaskSearch, int] = {}
         self.model = CostModel(options.seed)
         self._fitting: Future[None] | None = None
         self._winners: list[Candidate] = []
@@ -85,9 +95,9 @@ class Session:
         self._end = time.monotonic() + budget
         self._last_trial = self._end - min(0.15 * budget, 2)  # the rest is for finals
 
-    def run(self, tasks: Mapping[Task, int]) -> list[TuneResult]:
-        """`tasks` says how often each one occurs."""
-        own = list(read_logs([self._log.path]))
+    def run(self, tasks: Mapping[Task, int], earlier: Sequence[Entry] | None = None) -> list[TuneResult]:
+        """`tasks` says how often each one occurs. It goes on from the `earlier` records, or else from its log."""
+        own = list(read_logs([self._log.path]) if earlier is None else earlier)
         history = LogIndex(own)
         self._warm_start(LogIndex([*read_logs(self._options.warm_start), *own]), tasks)
         searches = [self._resume(task, count, history) for task, count in tasks.items()]
@@ -110,6 +120,8 @@ class Session:
         """Under a time budget: first a round for every task, then rounds where they should save the most."""
         if not self._options.time_budget:
             return waiting
+        if self._options.trials_are_new:
+            return sorted(waiting, key=lambda search: -search.promise if search.rounds else -math.inf)
         return sorted(waiting, key=lambda search: -search.promise if search.rounds or search.seconds else -math.inf)
 
     def _learn(self, search: TaskSearch) -> None:
@@ -133,6 +145,7 @@ class Session:
     def _resume(self, task: Task, count: int, history: LogIndex) -> TaskSearch:
         device, options = self._measurer.device, self._options
         search = TaskSearch(Space(task, device, options.schedules, options.knobs), history.entries(task, device), count)
+        self._uncounted[search] = search.trials if options.trials_are_new else 0
         self._learn(search)
         self._report(search)
         return search
@@ -143,7 +156,7 @@ class Session:
 
     def _trials_left(self, search: TaskSearch) -> int:
         patience = (self._options.early_stopping or math.inf) - search.trials_since_gain
-        return int(min(self._options.trials - search.trials, patience))
+        return int(min(self._options.trials + self._uncounted[search] - search.trials, patience))
 
     def _start(self, search: TaskSearch, is_alone: bool) -> None:
         space, seed = search.space, self._options.seed
@@ -184,6 +197,10 @@ class Session:
             search.needs_finals, active.is_closing = False, True
             future = self._measurer.compare(problem, self._programs(finalists))
             active.futures[future] = partial(self._record, active, finalists, confirmed=True)
+            return
+        if problem and self._review and not active.is_reviewed:
+            active.is_reviewed = active.is_closing = True
+            active.futures[_in_background(partial(self._review, search, problem))] = lambda _: None
             return
         if problem:
             self._measurer.forget(problem)

@@ -54,6 +54,8 @@ class Result(msgspec.Struct):
     time: float = 0.0
     confirmed: bool = False  # a finalist timed again; not a trial
     message: str | msgspec.UnsetType = msgspec.UNSET
+    # The seconds of nightly's control kernels at that moment.
+    control: list[Annotated[float, msgspec.Meta(gt=0)]] | msgspec.UnsetType = msgspec.UNSET
 
     def __post_init__(self) -> None:
         if self.status == "ok" and not self.seconds:

@@ -1,6 +1,6 @@
 """Measures every config of a few spaces, for search_quality.py to replay.
 
-Usage: python benchmarks/record_spaces.py TARGET FOLDER
+Usage: python benchmarks/record_spaces.py TARGET FOLDER [NAME...]
 """
 
 import math
@@ -27,6 +27,23 @@ WGMMA = {
     "band": [1],
     "overlap": ["end"],
 }
+# The other way round: few tiles, and the knobs that set how a kernel starts and ends.
+WGMMA_ENDS = {"tile_m": [64, 128], "tile_n": [64, 128], "boxes": [1], "split_k": [1], "stages": [2, 4], "band": [1]}
+SIMT = {
+    "vector": [2, 4],
+    "tile_m": [32, 64, 128],
+    "tile_n": [32, 64, 128],
+    "thread_n": [4, 8],
+    "thread_m": [4, 8],
+    "tile_k": [8, 16],
+    "split_k": [1, 3],
+    "stages": [1, 3],
+    "band": [1],
+    "pack_a": [False],
+    "pack_b": [True],
+    "overlap": ["end"],
+}
+WINDOW = {"vector": [2, 4, 8], "threads": [64, 256], "rolled_axes": [0, 1, 2], "overlap": ["start", "end"]}
 CPU = {
     "vector": [8, 16],
     "vectors": [1, 2, 3, 4],
@@ -48,6 +65,17 @@ SPACES = {
             f"conv2d:n=8,h=20,w=20,ci=768,co=384,kernel=1,{HALF},residual=add",
             "conv2d_nhwc.wgmma",
             WGMMA,
+        ),
+        "h100-shallow": (
+            f"conv2d:n=8,h=48,w=48,ci=192,co=256,kernel=1,{HALF},act=silu",
+            "conv2d_nhwc.wgmma",
+            WGMMA_ENDS,
+        ),
+        "h100-float32": ("dense:m=640,n=768,k=512,weight=constant", "dense.simt", SIMT),
+        "h100-depthwise": (
+            f"conv2d:n=8,h=24,w=24,ci=384,co=384,kernel=5,pad=2,groups=384,{HALF},act=hardswish",
+            "conv2d_depthwise.window",
+            WINDOW,
         ),
     },
     "opencl": {"cpu-dense": ("dense:m=192,n=384,k=320", "dense.cpu", CPU)},
@@ -80,7 +108,7 @@ def record(measurer: LocalMeasurer, workload: str, schedule: str, allowed: dict)
 if __name__ == "__main__":
     target = resolve(sys.argv[1])
     with closing(LocalMeasurer(target, timeout=10)) as opened:
-        for name, space in SPACES[target.kind].items():
-            recorded = record(opened, *space)
+        for name in sys.argv[3:] or SPACES[target.kind]:
+            recorded = record(opened, *SPACES[target.kind][name])
             recorded.save(Path(sys.argv[2], f"{name}.json.gz"))
             print(f"{name}: {len(recorded.rows)} configs, {len(recorded.seconds)} right")

@@ -141,6 +141,16 @@ class Space:
             parent.schedule, lambda name, opts: nearest(name, opts) if name in config else rng.choice(opts)
         )
 
+    def neighbours(self, parent: Candidate) -> list[Candidate]:
+        """The legal configs that differ in one knob, by up to three places, and in those that depend on it."""
+        moves = (
+            {**parent.knobs, name: value}
+            for name, options in parent.options.items()
+            for position, value in enumerate(options)
+            if 0 < abs(position - options.index(parent.knobs[name])) <= 3
+        )
+        return [each for config in moves if (each := self._try(parent.schedule, closest_to(config)))]
+
     def size(self, schedule: Schedule) -> float:
         """An estimate of its legal configs, from random walks: each counts for the choices that it passed by."""
         rng, draws = random.Random(0), 400

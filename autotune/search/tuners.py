@@ -16,6 +16,9 @@ _PARENTS = 16
 _PLAUSIBLE = 2  # a schedule gets first trials if its estimate is within this factor of the best
 _FIRST_TRIALS = 3
 _TRIALS_OF_A_SHAPE = 2
+_EARLY_TRIALS = 12
+_DESCENTS = 6
+_DESCENT_STEPS = 3
 
 
 def _family(candidate: Candidate) -> object:
@@ -83,6 +86,8 @@ class ModelTuner(RandomTuner):
         rng, space = self._rng, self._space
         adapted = (space.adapt(hint.schedule.name, hint.knobs) for hint in self._hints[-48:])
         seeds = self._ranked([*space.suggestions, *filter(None, adapted)])
+        if len(fastest) < _EARLY_TRIALS:
+            seeds = self._ranked([*self._descend(list(itertools.islice(self._varied(seeds), _DESCENTS))), *seeds])
         batch = self._take(self._openings(seeds), count)
         slots = [rng.random() for _ in range(count - len(batch))]
         batch += super()._choose(sum(slot < _RANDOM_SHARE for slot in slots), fastest)
@@ -102,6 +107,13 @@ class ModelTuner(RandomTuner):
         for candidate in self._varied(seeds):
             if self._families[_family(candidate)] < _FIRST_TRIALS and candidate.plan.estimated_seconds <= bar:
                 yield candidate
+
+    def _descend(self, starts: list[Candidate]) -> list[Candidate]:
+        """Where the model's steepest path leads from each. Suggestions are sound, but not fitted to the shape."""
+        for _ in range(_DESCENT_STEPS):
+            choices = (self._ranked([start, *self._space.neighbours(start)]) for start in starts)
+            starts = list({ranked[0].key: ranked[0] for ranked in choices if ranked}.values())
+        return starts
 
     def _evolve(self, seeds: list[Candidate], fastest: Sequence[Candidate]) -> list[Candidate]:
         population = self._ranked([*seeds[:_PARENTS], *self._space.sample(self._rng, _CHILDREN // 2)])

@@ -39,6 +39,10 @@ def _normalize(values: Values) -> None:
     for channels in ("ci", "co"):
         if values[channels] % values["groups"]:
             raise ValueError(f"{channels}={values[channels]} is not a multiple of groups={values['groups']}")
+    normalize_window(values)
+
+
+def normalize_window(values: Values) -> None:
     values["dilation"] = tuple(d if k > 1 else 1 for k, d in zip(values["kernel"], values["dilation"], strict=True))
     if values["pad"] == "same":
         rows, columns = (
@@ -75,11 +79,11 @@ def _define(values: Values) -> Definition:
     )
 
 
-_KEYS = {name: keys.integer() for name in ("n", "h", "w", "ci", "co")} | {
+WINDOW_KEYS = {
     "kernel": keys.pair(),
     "stride": keys.pair((1, 1)),
     "pad": Key(_parse_pad, (0, 0, 0, 0), _spell_pad),
     "dilation": keys.pair((1, 1)),
-    "groups": keys.integer(1),
 }
+_KEYS = {name: keys.integer() for name in ("n", "h", "w", "ci", "co")} | WINDOW_KEYS | {"groups": keys.integer(1)}
 CONV2D = Operator("conv2d", _KEYS | tail.KEYS, _normalize, _define)

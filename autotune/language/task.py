@@ -10,9 +10,12 @@ from autotune.language.definition import Definition
 from autotune.language.einsum import EINSUM
 from autotune.language.keys import REQUIRED, Operator, Values, joined
 from autotune.language.matmul import BATCH_MATMUL, DENSE
+from autotune.language.network import NETWORK_OPERATORS
 from autotune.spec.errors import WorkloadError, suggestion
 
-OPERATORS = {operator.name: operator for operator in (DENSE, BATCH_MATMUL, CONV2D, CONTIGUOUS, EINSUM)}
+OPERATORS = {
+    operator.name: operator for operator in (DENSE, BATCH_MATMUL, CONV2D, CONTIGUOUS, EINSUM, *NETWORK_OPERATORS)
+}
 _BUILT_IN = frozenset(OPERATORS)
 
 

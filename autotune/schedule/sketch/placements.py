@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from autotune.codegen.columns import Columns
 from autotune.codegen.contraction.problem import Contraction
 from autotune.codegen.map import Map, last_long_axis
 from autotune.codegen.plan import Stage
@@ -23,6 +24,7 @@ from autotune.spec.integers import ceil_div, dense_strides
 
 _NARROW = 16  # columns or rows, below which a contraction may do better as a map
 _MOST_UNROLLED = 256  # terms of a reduction
+_SHORTEST_COLUMN = 32
 _LONGEST_WINDOW = 64  # below it, threads have too little of a reduction to share
 
 
@@ -86,6 +88,29 @@ def reduce_across_threads(draft: Draft) -> Iterator[Draft]:
     yield draft.placing(Part(tensor, "rows", stages, suggest)).noting(tensor.label)
 
 
+def reduce_columns(draft: Draft) -> Iterator[Draft]:
+    """Shares a reduction over outer axes among a team of threads, each of which keeps a vector of results."""
+    tensor, device, nodes = draft.pending[0], draft.device, reductions(draft.pending[0].body)
+    if device.is_cpu or draft.is_marked("rows", tensor) or len(nodes) != 1 or not forms.loops(tensor):
+        return
+    along, length = last_long_axis(tensor), nodes[0].length
+    if length < _SHORTEST_COLUMN or _source_axis(tensor) != along or _contraction(draft):
+        return
+
+    def stages(knobs: Knobs) -> list[Stage]:
+        vector = knobs.choice("vector", [n for n in (1, 2, 4, 8) if tensor.shape[along] % n == 0])
+        across = knobs.choice("across", covering((1, 2, 4, 8, 16, 32, 64), tensor.size // vector))
+        teams = [n for n in (2, 4, 8, 16, 32, 64, 128, 256, 512) if 32 <= n * across <= 1024]
+        return [Columns(tensor, vector, across, knobs.choice("team", covering(teams, length)))]
+
+    def suggest() -> Iterator[Config]:
+        for across, threads in itertools.product((2, 4, 8, 32), (128, 256, 1024)):
+            shape = {"across": across, "team": min(threads, device.max_threads) // across}
+            yield {**shape, "vector": _natural_vector(tensor, device), "overlap": "start"}
+
+    yield draft.placing(Part(tensor, "columns", stages, suggest)).noting(tensor.label)
+
+
 def _natural_vector(tensor: Tensor, device: DeviceInfo) -> int:
     return device.vector_lanes if device.is_cpu else 16 // min(SIZES[each.dtype] for each in (tensor, *tensor.sources))
 
@@ -142,9 +167,9 @@ def vectorise_map(draft: Draft) -> Iterator[Draft]:
         short = [count for count in rolled if not window or volume(window.axes[count:]) <= _LONGEST_WINDOW]
         for vector, lines in itertools.product(vectors, (1, 4)):
             shape = {"vector": vector, "lines": lines, "patch": 16, "rolled_axes": short[0]}
-            yield {**shape, "threads": min(64 if spans else 128, device.max_threads)}
+            yield {**shape, "threads": min(64 if spans else 128, device.max_threads), "overlap": "start"}
 
     yield draft.placing(Part(tensor, "map", stages, suggest)).noting(tensor.label)
 
 
-PLACEMENTS: list[Rule] = [tile_contraction, reduce_across_threads, vectorise_map]
+PLACEMENTS: list[Rule] = [tile_contraction, reduce_across_threads, reduce_columns, vectorise_map]

@@ -1,0 +1,94 @@
+"""A formula over strided views, which also serves broadcasts, slices, transposes and casts.
+
+`net.elementwise:shape=8x196x960,formula=a/b/mul,a=188160x960x1,b=960x0x1` gives each operand's strides.
+"""
+
+import itertools
+
+import numpy as np
+
+from autotune.language import tail
+from autotune.language.contiguous import reach
+from autotune.language.definition import Definition
+from autotune.language.expr import Axis, Expr, as_expr, compute, tensor
+from autotune.language.keys import Key, Operator, Values
+from autotune.language.network import formula
+from autotune.language.network.common import DTYPE, check_ranks, numbers
+from autotune.language.network.formula import OPERANDS, Formula
+from autotune.language.reference import Array
+
+_RANGES = ((0.5, 1.5), (0.1, 0.4), (2.0, 4.0), (-1.5, -0.5))
+_PARTIAL = {"log", "sqrt", "div", "pow", "exp"}
+_LARGEST_RESULT = 1e4  # well within float16
+
+
+def _operands(values: Values) -> list[str]:
+    return [name for name in OPERANDS if values[name] is not None]
+
+
+def _normalize(values: Values) -> None:
+    names = _operands(values)
+    used = sorted({word for word in values["formula"] if word in OPERANDS})
+    if not names or names != used or names != list(OPERANDS[: len(names)]):
+        raise ValueError("the formula must use operands from a on, and each needs its strides")
+    check_ranks(values, *names)
+    offsets = values["offsets"] or (0,) * len(names)
+    if len(offsets) != len(names):
+        raise ValueError("offsets must have one number for each operand")
+    axes: list[tuple[int, list[int]]] = []
+    for length, *strides in zip(values["shape"], *(values[name] for name in names), strict=True):
+        if axes and axes[-1][1] == [length * stride for stride in strides]:
+            axes[-1] = (axes[-1][0] * length, strides)
+        elif length > 1:
+            axes.append((length, strides))
+    axes = axes or [(1, [0] * len(names))]
+    values["shape"] = tuple(length for length, _ in axes)
+    for position, name in enumerate(names):
+        values[name] = tuple(strides[position] for _, strides in axes)
+        if offsets[position] + reach(values["shape"], values[name])[0] < 0:
+            raise ValueError(f"{name} steps back past the start of its memory: give it an offset")
+    values["offsets"] = offsets if any(offsets) else None
+    values["source"] = None if values["source"] == values["dtype"] else values["source"]
+
+
+def _safe_ranges(function: Formula, count: int) -> tuple[tuple[float, float], ...]:
+    """For each operand, such that the result is a number of ordinary size."""
+    samples = np.random.default_rng(0).random((count, 256))
+    for ranges in itertools.product(_RANGES, repeat=count):
+        operands = [low + (high - low) * row for (low, high), row in zip(ranges, samples, strict=True)]
+        if np.abs(formula.values_of(function, operands)).max() < _LARGEST_RESULT:
+            return ranges
+    return _RANGES[:1] * count
+
+
+def _define(values: Values) -> Definition:
+    shape, function, names = values["shape"], values["formula"], _operands(values)
+    offsets = values["offsets"] or (0,) * len(names)
+    inputs = tuple(
+        tensor(name, (offset + reach(shape, values[name])[1] + 1,), values["source"] or values["dtype"])
+        for name, offset in zip(names, offsets, strict=True)
+    )
+
+    def element(*indices: Axis) -> Expr:
+        reads = [
+            each[sum((i * step for i, step in zip(indices, values[each.name], strict=True) if step), as_expr(offset))]
+            for each, offset in zip(inputs, offsets, strict=True)
+        ]
+        return formula.expression(function, reads)
+
+    def in_domain(rng: np.random.Generator) -> list[Array]:
+        ranges = _safe_ranges(function, len(inputs))
+        return [rng.uniform(*ends, each.shape) for ends, each in zip(ranges, inputs, strict=True)]
+
+    output = compute("out", shape, values["dtype"], element)
+    return Definition(inputs, (output,), make_inputs=in_domain if _PARTIAL & set(function) else None)
+
+
+_KEYS = {
+    "shape": numbers(1),
+    "formula": Key(formula.parse, spell=formula.spell),
+    **dict.fromkeys(OPERANDS, numbers(None, None)),
+    "offsets": numbers(0, None),
+    "source": Key(tail.KEYS["dtype"].parse, None),  # the operands' type, where it is not the result's
+}
+ELEMENTWISE = Operator("net.elementwise", _KEYS | DTYPE, _normalize, _define)

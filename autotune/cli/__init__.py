@@ -8,12 +8,21 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli import bench, best, devices, serve, sketches, tasks, tune
+from autotune.cli import bench, best, devices, export, serve, sketches, tasks, tune
 from autotune.spec.errors import AutotuneError, NoDeviceError, NoKernelError
 from autotune.spec.version import VERSION
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (tune.tune, tasks.tasks, sketches.sketches, best.best, bench.bench, serve.serve, devices.devices):
+for command in (
+    tune.tune,
+    tasks.tasks,
+    sketches.sketches,
+    best.best,
+    bench.bench,
+    export.export,
+    serve.serve,
+    devices.devices,
+):
     app.command()(command)
 
 

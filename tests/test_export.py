@@ -1,0 +1,291 @@
+"""Exported kernels, launched from their files alone."""
+
+import json
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from helpers import COPIES, CPU, H100, PRODUCTS, WINOGRAD, cpu_info, random_configs, record_of, space_of
+
+import autotune
+from autotune import Task
+from autotune.cli import main
+from autotune.jobs.export.bundle import name_of
+from autotune.jobs.logged_devices import describe_logged
+from autotune.logs.files import write_log
+from autotune.logs.record import Target
+from autotune.runtime.targets import describe, resolve
+from autotune.search.problems import random_problem
+from autotune.spec.dtypes import numpy_dtype
+from autotune.spec.program import TensorMap
+
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
+
+ABSENT = replace(H100, name="NVIDIA H100 of another machine")
+DENSE = "dense:m=300,n=264,k=520,bias=true,act=silu"
+CONV = "conv2d:n=2,h=30,w=27,ci=96,co=128,kernel=3,pad=1,bias=true,residual=add,post=relu"
+STEM = (f"{PRODUCTS[11]},dtype=float16", "conv2d_nhwc.wgmma", {"depth_layout": "folded", "split_k": 2})
+KINDS = [
+    STEM,
+    ("dense:m=1500,n=2056,k=520,dtype=float16", "wgmma", {"persistent": True, "store": "tma", "multicast": "b"}),
+    (f"{DENSE},precision=tf32", "wgmma", {"split_k": 2}),
+    (f"{DENSE},dtype=bfloat16", "mma", {"split_k": 2}),
+    (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"multicast": "a", "store": "tma"}),
+    (f"{CONV},dtype=float16,weight=constant", "conv2d_winograd.wgmma", {}),
+    (f"{CONV},weight=constant", "conv2d_winograd.simt", {"tile": 4}),
+    (DENSE, "simt", {"loader": "async"}),
+    (COPIES[3], "contiguous", {}),
+]
+
+
+@autotune.workload
+def doubled(n: int):
+    x = autotune.tensor("x", (n,))
+    return autotune.external((n,), lambda x: 2 * x, x)
+
+
+@autotune.template(doubled, target="cuda")
+def with_header_and_macros(task, knobs):
+    text = """#include <vector_types.h>
+__device__ float twice(float value) { return kernel * value; }
+extern "C" __global__ void launch(const float* x, float* out) { out[threadIdx.x] = twice(x[threadIdx.x]); }"""
+    return autotune.Source(text, name="launch", defines={"kernel": knobs.choice("factor", [2])}, grid=1, block=task.n)
+
+
+OWN = ("doubled:n=64", "with_header_and_macros", {})
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def export(kinds, device, *options):
+    """Logs a config of each kind as the best, and exports them. Returns each one's description and program."""
+    picked = {workload: random_configs(workload, device, pattern, 1, **fixed)[0] for workload, pattern, fixed in kinds}
+    write_log("best.log", [record_of(workload, candidate) for workload, candidate in picked.items()])
+    assert main(["export", *picked, "--log", "best.log", "-o", "out", *options]) == 0
+    exported = {}
+    for workload, candidate in picked.items():
+        name = name_of(Task.parse(workload))
+        description = json.loads(Path("out", f"{name}.json").read_text())
+        assert description["config"] == {"schedule": candidate.schedule.name, "knobs": candidate.knobs, "origin": "log"}
+        exported[name] = description, candidate.plan.program()
+    return exported
+
+
+def problem_of(description):
+    return random_problem(Task.parse(description["workload"]).definition, 0)
+
+
+def assert_solves(problem, output, what):
+    if not problem.tolerance:
+        assert output == bytes(problem.expected), what
+        return
+    got = np.frombuffer(output, numpy_dtype(problem.dtype)).astype(np.float64)
+    want = np.frombuffer(problem.expected, np.float32)
+    assert np.abs(got - want).max() <= problem.tolerance * np.abs(want).max(), what
+
+
+def run_with_pyopencl(description, inputs):
+    devices = (device for platform in cl.get_platforms() for device in platform.get_devices())
+    context = cl.Context([next(each for each in devices if each.name.strip() == description["target"]["device"])])
+    queue, memory = cl.CommandQueue(context), {}
+    for buffer in description["buffers"]:
+        start = bytes(inputs.get(buffer["name"], b"\xff" * buffer["nbytes"]))
+        memory[buffer["name"]] = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=start)
+    for launch in description["prepare"] + description["run"]:
+        program = cl.Program(context, Path("out", launch["file"]).read_text())
+        kernel = cl.Kernel(program.build([*description["compile_options"], "-w"], cache_dir=False), launch["kernel"])
+        size = [blocks * threads for blocks, threads in zip(launch["grid"], launch["block"], strict=True)]
+        kernel(queue, size, launch["block"], *(memory[name] for name in launch["arguments"]))
+    output = bytearray(memory["out"].size)
+    cl.enqueue_copy(queue, output, memory["out"])
+    return bytes(output)
+
+
+def test_opencl_kernels_run_from_their_json_alone():
+    kinds = [(WINOGRAD[4], "conv2d_winograd", {"tile": 2}), (COPIES[3], "contiguous", {})]
+    exported = export(kinds, cpu_info(), "--target", CPU)
+    assert {"constant", "packed", "scratch"} <= {b["role"] for each, _ in exported.values() for b in each["buffers"]}
+    for name, (description, _) in exported.items():
+        problem = problem_of(description)
+        assert_solves(problem, run_with_pyopencl(description, problem.inputs), name)
+
+
+MAIN = """
+#include <stdio.h>
+#include <stdlib.h>
+#define CHECK(call) { const cudaError_t e = call; if (e) fprintf(stderr, "%s: error %d\\n", #call, e), exit(1); }
+
+static void* poisoned(size_t bytes) {
+  void* memory = NULL;
+  if (bytes) { CHECK(cudaMalloc(&memory, bytes)) CHECK(cudaMemset(memory, 0xff, bytes)) }
+  return memory;
+}
+static void* load(const char* path, size_t bytes) {
+  void *host = malloc(bytes), *memory = poisoned(bytes);
+  if (fread(host, bytes, 1, fopen(path, "rb")) != 1) exit(1);
+  CHECK(cudaMemcpy(memory, host, bytes, cudaMemcpyHostToDevice))
+  return memory;
+}
+static void save(const char* path, const void* memory, size_t bytes) {
+  void* host = malloc(bytes);
+  CHECK(cudaMemcpy(host, memory, bytes, cudaMemcpyDeviceToHost))
+  fwrite(host, bytes, 1, fopen(path, "wb"));
+}
+int main(void) {
+  cudaStream_t stream;  // a blocking one, which waits for the copies
+  CHECK(cudaStreamCreate(&stream))
+  CALLS
+  return 0;
+}
+"""
+
+
+def calls_in_c(name, description):
+    """Prepares, runs twice on the same scratch memory, and saves the output."""
+    for buffer, data in problem_of(description).inputs.items():
+        Path(f"{name}.{buffer}").write_bytes(data)
+    buffers = description["buffers"]
+    *inputs, out = [each for each in buffers if each["role"] in ("input", "constant", "output")]
+    constants = "".join(f"{each['name']}, " for each in inputs if each["role"] == "constant")
+    arrays = "".join(f"{each['name']}, " for each in inputs)
+    loads = "".join(f'void* {each["name"]} = load("{name}.{each["name"]}", {each["nbytes"]});' for each in inputs)
+    return f"""{{
+      {loads}
+      void *out = poisoned({out["nbytes"]}), *packed = poisoned({name.upper()}_PACKED_BYTES);
+      void* scratch = poisoned({name.upper()}_SCRATCH_BYTES);
+      CHECK({name}_run({arrays}(char*)out + 4, packed, scratch, stream) != cudaErrorInvalidValue)
+      CHECK({name}_prepare({constants}packed, stream))
+      for (int call = 0; call < 2; ++call) CHECK({name}_run({arrays}out, packed, scratch, stream))
+      CHECK(cudaStreamSynchronize(stream))
+      save("{name}.result", out, {out["nbytes"]});
+    }}"""
+
+
+def build_and_run(exported, *linked):
+    """One C program that calls them all. Returns what it prints."""
+
+    def run(*command):
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def build(name):
+        run("nvcc", *exported[name][0]["compile_options"], "-c", f"out/{name}.cu", "-o", f"{name}.o")
+        return f"{name}.o"
+
+    with ThreadPoolExecutor() as threads:
+        objects = list(threads.map(build, exported))
+    calls = "\n".join(calls_in_c(name, description) for name, (description, _) in exported.items())
+    Path("main.c").write_text("".join(f'#include "out/{name}.h"\n' for name in exported) + MAIN.replace("CALLS", calls))
+    run("nvcc", "--no-device-link", "main.c", *objects, *linked, "-o", "main")
+    return run("./main")
+
+
+def driver_calls(launch):
+    yield from [["shared", launch.shared_bytes]] * bool(launch.shared_bytes)
+    for recipe in (each for each in launch.arguments if isinstance(each, TensorMap)):
+        window = vars(recipe.window).values() if recipe.window else ()
+        layout = map(list, (recipe.shape, recipe.byte_strides, recipe.box, *window))
+        yield ["im2col" if window else "tiled", max(16, recipe.swizzle_bytes), *layout]
+    yield ["launch", launch.grid[0], launch.block[0], launch.shared_bytes, launch.cluster, launch.dependent]
+
+
+def check_driver_calls(kinds):
+    exported = export(kinds, ABSENT, "--device", "another")
+    recorder = Path(__file__).with_name("recorded_cuda_runtime.c")
+    wraps = [f"-Xlinker=--wrap={name}" for name in re.findall(r"__wrap_(\w+)", recorder.read_text())]
+    calls = list(map(json.loads, build_and_run(exported, recorder, *wraps).splitlines()))
+    launches = [launch for _, program in exported.values() for launch in program.prepare + 2 * program.run]
+    assert calls == [call for launch in launches for call in driver_calls(launch)]
+    return launches, calls
+
+
+@needs_nvcc
+def test_cuda_launchers_build_with_no_gpu_and_make_the_calls_of_their_programs():
+    launches, calls = check_driver_calls([STEM, OWN])
+    assert {call[0] for call in calls} == {"shared", "tiled", "im2col", "launch"}
+    assert any(launch.cluster > 1 and launch.dependent for launch in launches)
+
+
+@pytest.mark.gpu
+@needs_nvcc
+def test_cuda_kernels_are_right_in_a_c_program():
+    device = describe(resolve("cuda"))
+    needs = {"wgmma": device.has_wgmma, "mma": device.has_mma}
+    kinds = [kind for kind in [*KINDS, OWN] if needs.get(kind[1].rpartition(".")[2], True)]
+    exported = export(kinds, device, "--target", "cuda")
+    build_and_run(exported)
+    for name, (description, _) in exported.items():
+        assert_solves(problem_of(description), Path(f"{name}.result").read_bytes(), description["config"])
+
+
+def test_nvrtc_takes_the_same_file():
+    nvrtc = pytest.importorskip("autotune.runtime.nvrtc")
+    [(description, _)] = export([STEM], ABSENT).values()
+    binary = nvrtc.compile_cubin(Path("out", description["run"][0]["file"]).read_text(), "sm_90a")
+    assert all(f".text.{each['kernel']}\0".encode() in binary for each in description["prepare"] + description["run"])
+
+
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", 90),
+        ("NVIDIA A100-SXM4-40GB", 80),
+        ("NVIDIA A10G", 86),
+        ("NVIDIA RTX A6000", 86),
+        ("NVIDIA RTX 6000 Ada Generation", 89),
+        ("Tesla T4", 75),
+    ],
+)
+def test_a_name_gives_the_capability_of_an_absent_card(name, capability):
+    assert describe_logged(Target("cuda", name, 7)).capability == capability
+
+
+@pytest.mark.parametrize(
+    ("devices", "options", "message"),
+    [
+        ([replace(ABSENT, name="Mystery 9")], [], "no known compute capability"),
+        ([replace(ABSENT, compute_units=0)], [], "lack compute_units"),
+        ([replace(ABSENT, kind="opencl")], [], "only its driver knows"),
+        ([ABSENT, replace(ABSENT, compute_units=16)], [], "choose a device with --device"),
+        ([ABSENT], ["--device", "Z80"], "no log has a device whose name contains 'Z80'"),
+        ([ABSENT], ["--name", "../up"], "cannot name C code"),
+        ([ABSENT], ["--name", "two", COPIES[0]], "one workload"),
+        ([ABSENT], ["-o", "best.log"], "cannot write best.log/"),
+    ],
+)
+def test_what_cannot_be_exported_says_why(devices, options, message, capsys):
+    write_log("best.log", [record_of(DENSE, space_of(DENSE, H100).default, device=each) for each in devices])
+    assert main(["export", DENSE, "--log", "best.log", "-o", "out", *options]) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("out").exists()
+
+
+def test_a_device_name_stays_in_its_comment():
+    export([(DENSE, "simt", {})], replace(ABSENT, name="H100 \\\n#error ??/"))
+    for path in [*Path("out").glob("*.h"), *Path("out").glob("*.cu")]:
+        assert [line[:23] for line in path.read_text().splitlines() if "#error" in line] == ["// For H100 __#error __"]
+
+
+def test_an_untuned_workload_is_exported_with_a_warning_and_its_origin(capsys):
+    assert main(["export", "dense:m=3,n=5,k=7", "--target", CPU, "--name", "small", "-o", "out", "--json"]) == 0
+    out, err = capsys.readouterr()
+    [row] = json.loads(out)
+    assert "autotune tune dense:m=3,n=5,k=7" in err
+    assert row["origin"] in ("default", "nearest")
+    assert sorted(row["files"]) == sorted(map(str, Path("out").glob("small*")))
+
+
+def test_workloads_of_the_same_words_get_different_names():
+    names = {name_of(Task.parse(f"contiguous:shape=4x6,strides={stride}x2")) for stride in (20, -20)}
+    assert len(names) == 2
+    assert all(map(str.isidentifier, names))

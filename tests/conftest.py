@@ -17,6 +17,7 @@ def pytest_configure(config):
         os.environ["POCL_CACHE_DIR"] = folder.name
     os.environ["POCL_WORK_GROUP_SPECIALIZATION"] = "0"
     os.environ.pop("AUTOTUNE_LOGS", None)
+    os.environ["AUTOTUNE_SHIPPED_LOGS"] = ""  # no test depends on what is shipped for this machine
 
 
 def pytest_runtest_setup(item):

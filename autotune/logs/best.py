@@ -55,13 +55,16 @@ class LogIndex:
                 known.append(task)
         return known
 
+    def workloads(self) -> Iterable[str]:
+        return self._by_workload.keys()
+
+    def groups(self, workload: str) -> Iterable[list[Entry]]:
+        """Its entries, apart for each device model and form of the definition."""
+        groups: dict[object, list[Entry]] = defaultdict(list)
+        for entry in self._by_workload.get(workload, ()):
+            groups[entry.record.input.definition, entry.record.input.target.model].append(entry)
+        return groups.values()
+
     def best(self) -> list[Entry]:
         """For each workload and device model."""
-        groups: dict[object, list[Entry]] = defaultdict(list)
-        for workload, entries in self._by_workload.items():
-            for entry in entries:
-                target = entry.record.input.target
-                groups[
-                    workload, entry.record.input.definition, target.kind, target.device, target.compute_units
-                ].append(entry)
-        return [best for group in groups.values() for best in ranked(group)[:1]]
+        return [best for workload in self._by_workload for group in self.groups(workload) for best in ranked(group)[:1]]

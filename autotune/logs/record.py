@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Mapping
+from functools import lru_cache
 from time import time
 from typing import Annotated
 
@@ -16,6 +17,11 @@ FORMAT_VERSION = 1
 _LONGEST_MESSAGE = 2000
 
 
+@lru_cache(maxsize=256)
+def _folded(name: str) -> str:
+    return " ".join(name.lower().split())
+
+
 class Target(msgspec.Struct, frozen=True, omit_defaults=True):
     kind: str
     device: str
@@ -26,11 +32,13 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
     def of(device: DeviceInfo) -> "Target":
         return Target(device.kind, device.name, device.compute_units, device.driver)
 
+    @property
+    def model(self) -> tuple[str, str, int]:
+        """Equal for devices whose records stand for each other."""
+        return self.kind, _folded(self.device), self.compute_units
+
     def is_model_of(self, device: DeviceInfo) -> bool:
-        return (self.kind, self.device) == (device.kind, device.name) and self.compute_units in (
-            0,
-            device.compute_units,
-        )
+        return self.model == (device.kind, _folded(device.name), self.compute_units and device.compute_units)
 
 
 class Input(msgspec.Struct, omit_defaults=True):
@@ -46,6 +54,18 @@ class Config(msgspec.Struct):
     @property
     def key(self) -> tuple[str, frozenset[tuple[str, int | bool | str]]]:
         return self.schedule, frozenset(self.knobs.items())
+
+    def tidied(self) -> "Config":
+        """As the built-in schedules spell it, whatever an editor did to letter case, spaces and quotes."""
+        knobs = {name.strip().lower(): _tidied(value) for name, value in self.knobs.items()}
+        return Config(self.schedule.strip().lower(), knobs)
+
+
+def _tidied(value: int | bool | str) -> int | bool | str:
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    return int(word) if word.isdecimal() and len(word) < 19 else {"true": True, "false": False}.get(word, word)
 
 
 class Result(msgspec.Struct):

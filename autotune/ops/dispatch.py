@@ -1,4 +1,4 @@
-"""Chooses a config for a task: from the logs in force, or by the default rule."""
+"""Chooses a config for a task: from the logs in force, the shipped ones, a similar record, or the default rule."""
 
 import os
 import shlex
@@ -12,23 +12,27 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from autotune.codegen.profile import Illegal
 from autotune.language.task import Task
 from autotune.logs.best import LogIndex, ranked
 from autotune.logs.files import PathLike, read_logs
+from autotune.logs.hub import shipped_logs
+from autotune.logs.record import Record
+from autotune.ops.nearest import nearest, twin_of
 from autotune.runtime.targets import describe, resolve
 from autotune.schedule.knobs import KnobValue
 from autotune.schedule.space import Candidate, Space
 from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import AutotuneWarning, LogError, NotTunedError
 
-Origin = Literal["log", "default"]
+Origin = Literal["log", "shipped", "nearest", "default"]
 
 _NAMED_WORKLOADS = 10  # then warnings only give the count
 _COUNTED_WORKLOADS = 100_000
 _MOST_RECORD_WARNINGS = 5
+_CHECKED_RECORDS = 128  # beyond the one that is used, so that stale ones are reported
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,13 @@ class Choice:
     knobs: dict[str, KnobValue]
     origin: Origin
     device: str
+    donor: str | None = None  # the workload whose record `nearest` adapted
+
+
+class Fallback(NamedTuple):
+    candidate: Candidate
+    origin: Origin
+    donor: Record | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,34 +134,69 @@ def _environment_logs(setting: str) -> LogIndex:
 
 def from_logs(space: Space, logs: tuple[LogIndex, ...]) -> Candidate | None:
     for log in logs:
-        usable, skipped = [], 0
-        for entry in ranked(log.entries(space.task, space.device)):
+        best, skipped = None, 0
+        for position, entry in enumerate(ranked(log.entries(space.task, space.device))):
+            if best and position >= _CHECKED_RECORDS:
+                break
             try:
-                usable.append(space.restore(entry.record.config.schedule, entry.record.config.knobs))
+                candidate = _restored(space, entry.record)
+                best = best or candidate
             except Illegal as reason:
                 if (skipped := skipped + 1) <= _MOST_RECORD_WARNINGS:
                     warnings.warn(f"{entry.place}: skipped: {reason}", AutotuneWarning, stacklevel=2)
-        if usable:
-            return usable[0]
+        if best:
+            return best
     return None
+
+
+def _restored(space: Space, record: Record) -> Candidate:
+    try:
+        return space.restore(record.config.schedule, record.config.knobs)
+    except Illegal:
+        tidy = record.config.tidied()  # only now: a user's template may mean "TILE" or "8" as written
+        return space.restore(tidy.schedule, tidy.knobs)
+
+
+def fallback(space: Space, logs: tuple[LogIndex, ...] = ()) -> Fallback:
+    """What runs where no applied log has the task. Besides the shipped records, those of `logs` may be adapted."""
+    if not space.task.digest:  # nothing is shipped for a user's workload
+        shipped = shipped_logs(space.device)
+        if candidate := from_logs(space, (shipped,)):
+            return Fallback(candidate, "shipped")
+        logs = (*logs, shipped)
+    if adapted := nearest(space, logs):
+        return Fallback(adapted.candidate, "nearest", adapted.record)
+    return Fallback(space.default, "default")
 
 
 def choose(task: Task, device: DeviceInfo, target: str) -> tuple[Choice, Candidate]:
     """`target` is how the tuning command would name the device."""
     context, process = scopes()
     space = Space(task, device)
-    tuned = from_logs(space, (*context.logs, *process.logs, _environment_logs(os.environ.get("AUTOTUNE_LOGS", ""))))
-    if not tuned:
-        problem = f"{task} is not tuned for {device.name}"
-        remedy = f"To tune it: autotune tune {shlex.quote(str(task))} --target {target}"
-        remedy += " --import YOUR_FILE.py" if task.digest else ""
-        if context.strict:
-            raise NotTunedError(f"{problem}. {remedy}")
-        if not context.collectors:
-            untuned.report((task, device.name), f"{problem}, so it runs a default config. {remedy}")
-    candidate = tuned or space.default
-    origin: Origin = "log" if tuned else "default"
-    return Choice(task, candidate.schedule.name, dict(candidate.knobs), origin, device.name), candidate
+    logs = (*context.logs, *process.logs, _environment_logs(os.environ.get("AUTOTUNE_LOGS", "")))
+    if tuned := from_logs(space, logs):
+        return Choice(task, tuned.schedule.name, dict(tuned.knobs), "log", device.name), tuned
+    problem = f"{task} is not tuned for {device.name}"
+    remedy = f"To tune it: autotune tune {shlex.quote(str(task))} --target {target}"
+    remedy += " --import YOUR_FILE.py" if task.digest else ""
+    if context.strict:
+        raise NotTunedError(f"{problem} in any applied log. {remedy}")
+    candidate, origin, donor = fallback(space, logs)
+    if origin != "shipped" and not context.collectors:
+        untuned.report((task, device.name), f"{problem}, so it runs {_described(space, donor)}. {remedy}")
+    workload = donor.input.workload if donor else None
+    return Choice(task, candidate.schedule.name, dict(candidate.knobs), origin, device.name, workload), candidate
+
+
+def _described(space: Space, donor: Record | None) -> str:
+    if not donor:
+        return "a default config"
+    text, target = f"a config adapted from {donor.input.workload}", donor.input.target
+    if not target.is_model_of(space.device):
+        return f"{text} on {target.device} with {target.compute_units or 'unknown'} compute units"
+    return (
+        f"{text}, which differs only in weight=constant" if donor.input.workload == str(twin_of(space.task)) else text
+    )
 
 
 def explain(task: Task | str, target: str | None = None) -> Choice:
@@ -173,7 +219,7 @@ class _UntunedWarnings:
         if count > _NAMED_WORKLOADS:
             if count not in (_NAMED_WORKLOADS + 1, 100, 1000, 10_000, _COUNTED_WORKLOADS):
                 return
-            message = f"{count} untuned workloads have run default configs so far; further ones are only counted"
+            message = f"{count} untuned workloads have run fallback configs so far; further ones are only counted"
         warnings.warn(message, AutotuneWarning, stacklevel=_frames_in_package())
 
 

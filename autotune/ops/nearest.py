@@ -1,0 +1,163 @@
+"""The `nearest` fallback: adapts the best configs of similar workloads, and picks one without measuring.
+
+The roofline estimate alone would pick much what the default rule does. A record shows a plan that really is fast, so
+a candidate is also judged by how closely it repeats that plan: as many waves of blocks, and the same bottleneck.
+"""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
+
+from autotune.language.task import Task
+from autotune.logs.best import LogIndex, ranked
+from autotune.logs.record import Record
+from autotune.ops.neighbours import PRODUCTS, Neighbour, neighbours
+from autotune.schedule.registry import Schedule, templates
+from autotune.schedule.space import Candidate, Space
+from autotune.spec.device import DeviceInfo
+from autotune.spec.errors import NoKernelError, WorkloadError
+
+_DONORS = 8
+_FARTHEST = 8.0
+# The knobs that fit a config to a shape, and how many options away each is tried.
+_REFITTED = {"tile_n": 2, "tile_m": 1, "split_k": 1, "rows": 1, "row_tiles": 1, "tile_w": 1}
+_SHARES = ("arithmetic_share", "cache_share", "memory_share", "latency_share")
+_SAMPLED_DEFAULTS = 6  # of each schedule's suggestions
+_DEFAULT_HANDICAP = 1.3  # the default rule picks by the estimate, and so profits from its errors
+
+
+class Adapted(NamedTuple):
+    candidate: Candidate
+    record: Record
+
+
+class _Donor(NamedTuple):
+    record: Record
+    distance: float
+    own: Candidate  # the record's config on its own workload
+    schedule: str  # that takes it here
+
+
+def twin_of(task: Task) -> Task | None:
+    """The same workload with the other `weight` setting."""
+    if task.op not in PRODUCTS:
+        return None
+    text = str(task)
+    return Task.parse(text.replace(",weight=constant", "") if task.weight == "constant" else f"{text},weight=constant")
+
+
+def nearest(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
+    """None where no record is close, none is legal here, or the default config promises far more."""
+    if twin := _from_twin(space, logs):
+        return twin
+    close = (each for each in neighbours(space.task, space.device, logs) if each.distance <= _FARTHEST)
+    donors = list(itertools.islice(filter(None, (_donor(space, each) for each in close)), _DONORS))
+    offers = [(candidate, donor) for donor in donors for candidate in _refitted(space, donor)]
+    if not offers:
+        return None
+    candidate, donor = min(offers, key=lambda offer: _cost(offer[0], offer[1], donors))
+    if candidate.plan.estimated_seconds > _DEFAULT_HANDICAP * _default_estimate(space):
+        return None
+    return Adapted(candidate, donor.record)
+
+
+def _from_twin(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
+    """Any schedule will do, because a trial has checked it on this very shape."""
+    twin = twin_of(space.task)
+    for record in (entry.record for log in logs if twin for entry in ranked(log.entries(twin, space.device))):
+        if candidate := space.adapt(record.config.schedule, record.config.knobs):
+            return Adapted(candidate, record)
+    return None
+
+
+def _sound_templates(task: Task, device: DeviceInfo) -> Iterator[Schedule]:
+    """Those that may run with no trial to check them."""
+    return (each for each in templates() if each.op == task.op and each.may_be_default and each.applies(task, device))
+
+
+def _counterpart(name: str, task: Task, device: DeviceInfo) -> str | None:
+    """The task's sound schedule that has the knobs of the named one."""
+    template, _, core = name.partition(".")
+    if template == "sketch" and task.op not in PRODUCTS:
+        return name
+    if template != "sketch" and not any(each.name == name and each.may_be_default for each in templates()):
+        return None
+    return next((each.name for each in _sound_templates(task, device) if each.name.partition(".")[2] == core), None)
+
+
+def _donor(space: Space, neighbour: Neighbour) -> _Donor | None:
+    """The neighbour's best config that can be lent."""
+    records = [entry.record for entry in ranked(neighbour.entries)]
+    for name in dict.fromkeys(record.config.schedule for record in records):
+        record = next(record for record in records if record.config.schedule == name)
+        if (schedule := _counterpart(name, space.task, space.device)) and (own := _own(space, neighbour.task, record)):
+            return _Donor(record, neighbour.distance, own, schedule)
+    return None
+
+
+def _own(space: Space, task: Task, record: Record) -> Candidate | None:
+    """The record's plan, on a device like this one. None if it is stale, or of another sort of device."""
+    try:
+        if task.digest != record.input.definition:
+            return None
+    except WorkloadError:
+        return None
+    target, knobs = record.input.target, record.config.knobs
+    device = replace(space.device, compute_units=target.compute_units or space.device.compute_units)
+    name = _counterpart(record.config.schedule, task, device)
+    own = Space(task, device).adapt(name, knobs) if name else None
+    # A CPU and a GPU share some schedules, but differ in threads.
+    return own if own and (own.knobs.get("threads", 1) == 1) == (knobs.get("threads", 1) == 1) else None
+
+
+def _refitted(space: Space, donor: _Donor) -> Iterator[Candidate]:
+    """The donor's config, and its neighbours in each knob that depends on the shape."""
+    config = donor.record.config.knobs
+    if not (plain := space.adapt(donor.schedule, config)):
+        return
+    yield plain
+    for name, reach in _REFITTED.items():
+        if options := plain.options.get(name):
+            position = options.index(plain.knobs[name])
+            for value in (*options[max(0, position - reach) : position], *options[position + 1 :][:reach]):
+                if moved := space.adapt(donor.schedule, {**config, name: value}):
+                    yield moved
+
+
+def _cost(candidate: Candidate, donor: _Donor, donors: list[_Donor]) -> float:
+    """The logarithm of a time, with penalties for straying from what was measured."""
+    ours, theirs = candidate.plan.features, donor.own.plan.features
+    correction = math.log(donor.record.seconds / donor.own.plan.estimated_seconds)
+    is_measured_here = donor.record.input.target.is_model_of(candidate.plan.device)
+    peers = [each for each in donors if each.schedule == donor.schedule]  # they vote, the closest loudest
+    return (
+        math.log(candidate.plan.estimated_seconds)
+        + 0.3 * correction * is_measured_here
+        + 0.05 * donor.distance
+        + 0.05 * _changes(candidate, donor)
+        + 0.3 * sum(abs(ours[share] - theirs[share]) for share in _SHARES)
+        + 0.3 * abs(math.log(ours["waves"] / theirs["waves"]))
+        + 0.03 * fmean([_changes(candidate, each) for each in peers], [math.exp(-each.distance) for each in peers])
+    )
+
+
+def _changes(candidate: Candidate, donor: _Donor) -> int:
+    return len(candidate.knobs.items() - donor.record.config.knobs.items())
+
+
+def _default_estimate(space: Space) -> float:
+    """From a sample of the default rule's configs: ranking them all would take longer than the rest of the choice."""
+    estimates = []
+    for schedule in _sound_templates(space.task, space.device):
+        configs = list(schedule.suggest(space.task, space.device))
+        for config in random.Random(0).sample(configs, min(len(configs), _SAMPLED_DEFAULTS)):
+            if candidate := space.adapt(schedule.name, config):
+                estimates.append(candidate.plan.estimated_seconds)
+    try:
+        return min(estimates) if estimates else space.default.plan.estimated_seconds
+    except NoKernelError:
+        return math.inf

@@ -1,0 +1,77 @@
+"""Whatever tuning_logs/ holds must still build. Nothing here depends on which records those are."""
+
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from helpers import H100, as_gpu, cpu_info
+
+from autotune import Task
+from autotune.cli.sources import read_tasks
+from autotune.logs.files import read_logs
+from autotune.logs.hub import hub_file
+from autotune.ops.dispatch import choose
+from autotune.schedule.space import Space
+
+FOLDER = Path(__file__).parents[1] / "tuning_logs"
+FILES = sorted(FOLDER.glob("*.jsonl"))
+pytestmark = pytest.mark.filterwarnings("error::autotune.AutotuneWarning")
+
+
+def device_of(target):
+    """A record names its device. Its limits stand here, so a file for a new sort of device needs a line."""
+    like = {
+        ("cuda", True): H100,
+        ("opencl", True): replace(as_gpu(cpu_info()), max_threads=1024, shared_bytes=(48 << 10) - 64),
+        ("opencl", False): replace(cpu_info(), vector_lanes=16),
+    }[target.kind, "H100" in target.device or "H200" in target.device]
+    return replace(like, name=target.device, compute_units=target.compute_units)
+
+
+def candidate_of(record, device):
+    return Space(Task.parse(record.input.workload), device).restore(record.config.schedule, record.config.knobs)
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_every_record_is_dispatched_and_generates_its_kernels(path, monkeypatch):
+    monkeypatch.delenv("AUTOTUNE_SHIPPED_LOGS")
+    records = [entry.record for entry in read_logs([path])]
+    assert len({record.input.workload for record in records}) == len(records) > 0
+    device = device_of(records[0].input.target)
+    for record in records:
+        assert record.is_ok
+        assert hub_file(FOLDER, record.input.target) == path
+        choice, candidate = choose(Task.parse(record.input.workload), device, device.kind)
+        assert (choice.origin, choice.schedule) == ("shipped", record.config.schedule)
+        assert choice.knobs.items() >= record.config.knobs.items()
+        assert candidate.plan.program().run
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_a_record_of_each_core_compiles(path):
+    records = {entry.record.config.schedule.partition(".")[2]: entry.record for entry in read_logs([path])}
+    for record in records.values():
+        device = device_of(record.input.target)
+        for launch in candidate_of(record, device).plan.program().run:
+            if device.kind == "cuda":
+                assert pytest.importorskip("autotune.runtime.nvrtc").compile_cubin(launch.source, device.architecture)
+            else:
+                assert launch.name in built_by_opencl(launch.source).kernel_names
+
+
+def built_by_opencl(source):
+    import pyopencl
+
+    from autotune.runtime.opencl import all_devices
+    from autotune.runtime.targets import resolve
+
+    return pyopencl.Program(pyopencl.Context([all_devices()[resolve("opencl:cpu").number]]), source).build()
+
+
+def test_the_jobs_file_names_every_suite(monkeypatch):
+    monkeypatch.chdir(FOLDER)
+    sources = {source for job in tomllib.loads(Path("jobs.toml").read_text())["job"] for source in job["sources"]}
+    suites = {str(path) for path in Path("../benchmarks/workloads").glob("*.txt")}
+    assert suites - sources <= {"../benchmarks/workloads/mma.txt"}  # it is for one core alone
+    assert len(read_tasks(sources)) > 100

@@ -142,6 +142,12 @@ def test_other_operators_borrow_where_only_sizes_differ(ship):
     assert [chosen(each).origin for each in asked] == ["nearest", "nearest", "default", "default"]
 
 
+def test_a_formula_is_no_size(ship):
+    workload = "net.elementwise:shape={},formula=a/2/mul/{}"
+    ship(tuned(workload.format(4096, "relu")))
+    assert [chosen(workload.format(5000, last)).origin for last in ("relu", "exp")] == ["nearest", "default"]
+
+
 def test_a_config_borrowed_for_an_awkward_shape_is_right(tmp_path):
     donor, x, w = "dense:m=256,n=256,k=256", normal(7, 129), normal(65, 129)
     write_log(tmp_path / "a.log", [tuned(donor, cpu_info(), unroll=4), tuned("dense:m=8,n=64,k=127", cpu_info())])

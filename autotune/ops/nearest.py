@@ -22,6 +22,7 @@ from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import NoKernelError, WorkloadError
 
 _DONORS = 8
+_SKETCH_DONORS = 2  # each one's sketches have to be derived
 _FARTHEST = 8.0
 # The knobs that fit a config to a shape, and how many options away each is tried.
 _REFITTED = {"tile_n": 2, "tile_m": 1, "split_k": 1, "rows": 1, "row_tiles": 1, "tile_w": 1}
@@ -55,7 +56,8 @@ def nearest(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
     if twin := _from_twin(space, logs):
         return twin
     close = (each for each in neighbours(space.task, space.device, logs) if each.distance <= _FARTHEST)
-    donors = list(itertools.islice(filter(None, (_donor(space, each) for each in close)), _DONORS))
+    count = _DONORS if space.task.op in PRODUCTS else _SKETCH_DONORS
+    donors = list(itertools.islice(filter(None, (_donor(space, each) for each in close)), count))
     offers = [(candidate, donor) for donor in donors for candidate in _refitted(space, donor)]
     if not offers:
         return None

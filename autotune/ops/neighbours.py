@@ -20,6 +20,7 @@ PRODUCTS = ("dense", "batch_matmul", "conv2d")  # they share their cores, so eac
 
 _OTHER_MODEL = 1.5  # as far as a product with 4.5 times the rows
 _MOST_NEIGHBOURS = 48
+_NOT_SIZES = ("perm", "axes")
 
 
 class Neighbour(NamedTuple):
@@ -98,7 +99,7 @@ def _keys_place(task: Task) -> _Place:
         if type(value) is int:
             family.append(name)
             sizes.append(value)
-        elif type(value) is tuple and name != "perm":
+        elif type(value) is tuple and name not in _NOT_SIZES and all(type(part) is int for part in value):
             family.append((name, len(value)))
             sizes += value
         elif type(value) is not float:

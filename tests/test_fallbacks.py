@@ -143,7 +143,7 @@ def test_other_operators_borrow_where_only_sizes_differ(ship):
 
 
 def test_a_formula_is_no_size(ship):
-    workload = "net.elementwise:shape={},formula=a/2/mul/{}"
+    workload = "net.elementwise:shape={},formula=a/2/mul/{},a=1"
     ship(tuned(workload.format(4096, "relu")))
     assert [chosen(workload.format(5000, last)).origin for last in ("relu", "exp")] == ["nearest", "default"]
 

@@ -110,6 +110,14 @@ def test_a_record_that_no_longer_builds_gives_way(tmp_path, configs, damage, cau
         assert chosen() == configs[1].knobs
 
 
+def test_knobs_in_quotes_or_capitals_still_apply(tmp_path, configs):
+    record = record_of(WORKLOAD, configs[0])
+    record.config.knobs = {name.upper(): f" {value}" for name, value in record.config.knobs.items()}
+    write_log(tmp_path / "edited.log", [record])
+    with autotune.apply_best(tmp_path / "edited.log"):
+        assert chosen() == configs[0].knobs
+
+
 def test_a_record_from_before_a_knob_existed_gets_its_first_option(tmp_path, configs):
     record = record_of(WORKLOAD, configs[0])
     del record.config.knobs["unroll"]

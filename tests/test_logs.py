@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import warnings
@@ -11,6 +12,8 @@ from helpers import H100, record_of, space_of
 from autotune import AutotuneWarning, LogError, Task
 from autotune.logs.best import LogIndex, ranked
 from autotune.logs.files import Entry, LogWriter, read_logs, write_log
+from autotune.ops.dispatch import from_logs
+from autotune.spec import text
 
 WORKLOAD = "dense:m=64,n=64,k=64"
 A, B, C = space_of(WORKLOAD, H100).suggestions[:3]
@@ -41,12 +44,68 @@ def test_the_format(lines):
 @pytest.mark.filterwarnings("error")
 def test_files_as_people_save_and_join_them(tmp_path, lines):
     a, b, c = lines
-    text = f"# tuned at night\r\n\r\n  {a}  \r\n{b}\r\n{c}"
-    variants = [text.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be")]
+    saved = f"# tuned at night\r\n\r\n  {a}  \r\n{b}\r\n{c}"
+    variants = [saved.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be")]
     variants.append(f"{a}\n".encode("utf-8-sig") + f"{b}\r\n".encode("utf-16") + f"{c}\n".encode("utf-8-sig"))
     variants.append(f"{a}{b}# the next file\n{c}".encode())
-    variants.append(text.replace(WORKLOAD, "Dense:k=64, n=64, m=64").encode())
+    variants.append(saved.replace(WORKLOAD, "Dense:k=64, n=64, m=64").encode())
     assert [seconds_in(tmp_path, variant) for variant in variants] == [[3, 1, 2]] * len(variants)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "edit",
+    [
+        str.upper,
+        lambda line: line.replace('"ok"', '" OK"').replace('"cuda"', '"Cuda "').replace('"H100"', '" h100 "'),
+        lambda line: line.replace('"confirmed"', '"Confirmed"').replace('"compute_units"', '" Compute_Units"'),
+        lambda line: re.sub(r": (\d+)([,}])", r": \1.0\2", line),
+        lambda line: re.sub(r"(: \[?)([\d.]+|true|false)", r'\1"\2"', line),
+        lambda line: re.sub(r"\[(.*?)\]", r"\1", line) + ",",
+        lambda line: line.replace('"time"', '"host": {"name": "a"}, "message": null, "time"'),
+        lambda line: json.dumps(json.loads(line), sort_keys=True, separators=(",", ":")),
+    ],
+)
+def test_an_edited_log_gives_the_same_choice(tmp_path, edit):
+    slice_of_card = replace(H100, compute_units=16)
+    records = [record_of(WORKLOAD, A, 1), record_of(WORKLOAD, B, 2, confirmed=True)]
+    write_log(path := tmp_path / "a.log", [*records, record_of(WORKLOAD, C, 1, confirmed=True, device=slice_of_card)])
+    edited = "\n".join(map(edit, path.read_text().splitlines()))
+    path.write_text(re.sub("(?<=: )(TRUE|FALSE)", lambda word: word[0].lower(), edited))
+    LogWriter(path)
+    index = LogIndex(read_logs([path]))
+    assert from_logs(space_of(WORKLOAD, H100), (index,)).key == B.key
+    assert [(e.record.seconds, e.record.config.key) for e in index.best()] == [(2, B.key), (1, C.key)]
+
+
+def test_new_sizes_do_not_hide_another_spelling(tmp_path, lines):
+    image = "conv2d:n=1,h={0},w={0},ci=4,co=4,kernel=3,stride=2,pad={1}"
+    given = [image.format(8, "same"), image.format(9, "same"), image.format(9, 1), image.format("09", 1)]
+    (tmp_path / "a.log").write_text("\n".join(lines[0].replace(WORKLOAD, each) for each in given))
+    read = [entry.record.input.workload for entry in read_logs([tmp_path / "a.log"])]
+    assert read == [image.format(8, "0x0x1x1"), *[image.format(9, 1)] * 3]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_lines_keep_their_numbers_across_blocks(tmp_path, monkeypatch, newline, encoding):
+    (tmp_path / "a.txt").write_bytes(newline.join(["one", "", "# two", "three", "four", ""]).encode(encoding))
+    for size in range(2, 12):
+        monkeypatch.setattr(text, "_BLOCK", size)
+        assert list(text.numbered_lines(tmp_path / "a.txt")) == [(1, "one"), (4, "three"), (5, "four")]
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, lines):
+    assert seconds_in(tmp_path, lines[0].ljust(text.LONGEST_LINE).encode()) == [3]
+    with pytest.raises(LogError, match=r"given.log:2: the line is longer than the limit of 1048576"):
+        seconds_in(tmp_path, f"{lines[0]}\n{'x' * (text.LONGEST_LINE + 1)}\n".encode())
+
+
+@pytest.mark.parametrize("depth", [33, 100_000])
+def test_deep_nesting_is_skipped(tmp_path, lines, depth):
+    deep = lines[1].replace("{", '{"more": ' + "[" * depth + "]" * depth + ",", 1)
+    with pytest.warns(AutotuneWarning, match="given.log:1: skipped: nested more than 32 deep"):
+        assert seconds_in(tmp_path, f"{deep}\n{lines[0]}".encode()) == [3]
 
 
 @pytest.mark.parametrize(
@@ -57,6 +116,11 @@ def test_files_as_people_save_and_join_them(tmp_path, lines):
         (lambda record: record.update(version=2, input=[]), "version 2 needs a later release"),
         (lambda record: record["result"].update(seconds=[]), "needs its seconds"),
         (lambda record: record["result"].update(seconds=[-1]), "seconds"),
+        (lambda record: record["result"].update(seconds=["inf"]), "seconds"),
+        (lambda record: record["result"].update(status="fine"), "status"),
+        (lambda record: record["result"].update(Status="timeout"), "`status` is given twice"),
+        (lambda record: record["input"]["target"].update(kind="metal"), "kind"),
+        (lambda record: record.update(version=2), "version 2 needs a later release"),
         (lambda record: record["input"].update(workload="__import__('os')"), "unknown operator"),
     ],
 )

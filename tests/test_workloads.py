@@ -14,7 +14,7 @@ CONV = "conv2d:n=1,h=8,w=8,ci=4,co=4"
     [
         (
             "dense:m=1,n=2,k=3",
-            ["dense:k=3,n=2,m=1", " DENSE : M=1, n=2,\tk=03,", "dense:m=1,n=2,k=3,dtype=fp32,bias=false,act=none"],
+            ["dense:k=3.0,n=2,m=1", " DENSE : M=1, n=2,\tk=03,", "dense:m=1,n=2,k=3,dtype=fp32,bias=false,act=none"],
         ),
         ("dense:m=1,n=2,k=3,dtype=float16,act=relu", ["dense:m=1,n=2,k=3,dtype=FP16,post=relu"]),
         (
@@ -56,6 +56,11 @@ def test_different_computations_differ():
         ("contiguous:shape=2x3,perm=0x0", "each axis from 0 to 1 once"),
         ("contiguous:shape=2x3", "either perm or strides"),
         (f"contiguous:shape={'2x' * 8}2,strides={'1x' * 8}1", "the most is 8"),
+        ("dense:m=1.000,n=1,k=1", "whole numbers"),
+        ("dense:m=2000000,n=2000000,k=1", "out has 4000000000000 elements, and the most is 2.40"),
+        ("conv2d:n=9999,h=9999,w=9999,ci=9,co=1,kernel=1", "x has .* the most is 2.40"),
+        ("contiguous:shape=9999999x9999999,perm=1x0", "the most is 2.40"),
+        pytest.param(f"dense:m=1,n=1,k=1{' ' * 10_000}", "the most is 10000", id="long"),
     ],
 )
 def test_mistakes_name_their_cause(text, cause):
@@ -81,6 +86,17 @@ def test_workload_files_as_people_save_them(tmp_path, encoding, newline):
     ]
     (tmp_path / "layers.txt").write_bytes(newline.join(lines).encode(encoding))
     assert list(map(str, read_tasks([str(tmp_path / "layers.txt")]))) == ["dense:m=1,n=2,k=3", "dense:m=4,n=2,k=3"]
+
+
+def test_a_utf16_comment_may_hold_the_byte_of_a_line_end(tmp_path):
+    (tmp_path / "layers.txt").write_text("# \u4e0a\u4e0d layer\r\ndense:m=1,n=2,k=3\r\n", "utf-16")
+    assert read_tasks([str(tmp_path / "layers.txt")]) == [Task.parse("dense:m=1,n=2,k=3")]
+
+
+def test_the_size_limit_is_on_tensors_and_not_on_work():
+    assert Task.parse("dense:m=65536,n=65536,k=65536").m == 65536
+    with pytest.raises(WorkloadError, match="the most is 2"):
+        _ = Task.parse("einsum:a=iii,out=i,i=1000000").definition
 
 
 def test_the_benchmark_suites_parse():

@@ -7,7 +7,6 @@ import typer
 from autotune.cli.options import AsJson
 from autotune.cli.output import cell, print_rows
 from autotune.spec.durations import format_seconds
-from autotune.spec.errors import LogError
 
 
 def best(
@@ -16,19 +15,15 @@ def best(
     as_json: AsJson = False,
 ) -> None:
     """Show the best record for each workload and device."""
-    from autotune.logs.best import LogIndex
-    from autotune.logs.files import check_is_log, read_logs, write_log
+    from autotune.logs.compact import best_records, compact
+    from autotune.logs.files import read_logs
 
-    skipped: set[Path] = set()
-    records = [entry.record for entry in LogIndex(read_logs(logs, skipped)).best()]
     if output:
-        check_is_log(output)
-        if output.exists() and any(output.samefile(path) for path in skipped):
-            raise LogError(f"{output} has lines that could not be read, and would lose them: name another output")
-        write_log(output, records)
-        print(f"Wrote {len(records)} records to {output}", file=sys.stderr)
+        print(f"Wrote {compact(logs, output)} records to {output}", file=sys.stderr)
         if not as_json:
             return
+    with best_records(read_logs([output] if output else logs)) as winners:
+        records = list(winners)
     rows = [
         {
             "workload": record.input.workload,

@@ -10,6 +10,7 @@ from autotune.spec.errors import suggestion
 
 Values = dict[str, Any]
 REQUIRED = object()
+_WHOLE = re.compile(r"[+-]?[0-9]{1,18}(\.0)?")  # not 1.000, which is a thousand in some countries
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class Operator:
 
 def integers(text: str, least: int | None) -> tuple[int, ...]:
     parts = text.replace("\N{MULTIPLICATION SIGN}", "x").split("x")
-    if not all(re.fullmatch(r"[+-]?[0-9]{1,18}", part) for part in parts):
+    if not all(map(_WHOLE.fullmatch, parts)):
         raise ValueError("expected whole numbers, joined by 'x' where there are several")
-    values = tuple(map(int, parts))
+    values = tuple(int(part.partition(".")[0]) for part in parts)
     if least is not None and min(values) < least:
         raise ValueError(f"must be at least {least}")
     return values

@@ -1,5 +1,6 @@
 """A task: one computation, named by its canonical workload string."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Any
@@ -17,6 +18,8 @@ OPERATORS = {
     operator.name: operator for operator in (DENSE, BATCH_MATMUL, CONV2D, CONTIGUOUS, EINSUM, *NETWORK_OPERATORS)
 }
 _BUILT_IN = frozenset(OPERATORS)
+LONGEST_WORKLOAD = 10_000  # characters
+MOST_ELEMENTS = 1 << 40  # of a tensor
 
 
 class Task:
@@ -36,7 +39,11 @@ class Task:
             return workload
         if not isinstance(workload, str):
             raise WorkloadError(f"a workload is a string or a Task, not {type(workload).__name__}")
-        return _parse(workload)
+        task = _parse(workload)
+        sizes = [size for size in task.values.values() if type(size) is int and size]
+        if math.prod(sizes) * math.prod(task.values["shape"] if task.op == "contiguous" else ()) > MOST_ELEMENTS:
+            _ = task.definition  # it is slow to build, but tells whether a tensor really is too large
+        return task
 
     @property
     def op(self) -> str:
@@ -49,7 +56,11 @@ class Task:
 
     @cached_property
     def definition(self) -> Definition:
-        return self._operator.define(self.values)
+        definition = self._operator.define(self.values)
+        for tensor in definition.inputs + definition.outputs:
+            if (size := math.prod(tensor.shape)) > MOST_ELEMENTS:
+                raise WorkloadError(f"in {self._text[:200]!r}: {tensor.name} has {size} elements, and the most is 2^40")
+        return definition
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -87,13 +98,15 @@ def task_of(op: str, keys: Mapping[str, Any]) -> Task:
     for name, text in spelled.items():
         if "," in text:
             raise WorkloadError(f"bad value {text!r} for {name}")
-    return Task.parse(f"{op}:{','.join(f'{name}={text}' for name, text in spelled.items())}")
+    return _parse(f"{op}:{','.join(f'{name}={text}' for name, text in spelled.items())}")
 
 
 @lru_cache(maxsize=1024)
 def _parse(text: str) -> Task:
     name, _, settings = "".join(text.lower().split()).partition(":")
     try:
+        if len(text) > LONGEST_WORKLOAD:
+            raise ValueError(f"it has {len(text)} characters, and the most is {LONGEST_WORKLOAD}")
         if name not in OPERATORS:
             raise ValueError(f"unknown operator {name[:40]!r}: {suggestion(name[:40], OPERATORS)}")
         operator = OPERATORS[name]
@@ -105,20 +118,31 @@ def _parse(text: str) -> Task:
 
 
 def _parse_settings(operator: Operator, settings: str) -> Values:
-    values: Values = {}
+    given: Values = {}
     for setting in filter(None, settings.split(",")):
-        name, equals, text = setting.partition("=")
-        if not equals:
-            raise ValueError(f"{setting!r} is not key=value (tuples are written with x, as in kernel=1x7)")
-        if name not in operator.keys:
-            raise ValueError(f"{operator.name} has no key {name!r}: {suggestion(name, operator.keys)}")
-        if name in values:
+        name, value = _parse_setting(operator, setting)
+        if name in given:
             raise ValueError(f"{name} is given twice")
-        try:
-            values[name] = operator.keys[name].parse(text)
-        except ValueError as error:
-            raise ValueError(f"bad value {text!r} for {name}: {error}") from None
-    values = {name: values.get(name, key.default) for name, key in operator.keys.items()}
+        given[name] = value
+    values = _defaults(operator) | given
     if missing := [name for name, value in values.items() if value is REQUIRED]:
         raise ValueError(f"{operator.name} needs {', '.join(missing)}")
     return values
+
+
+@lru_cache(maxsize=64)
+def _defaults(operator: Operator) -> Values:
+    return {name: key.default for name, key in operator.keys.items()}
+
+
+@lru_cache(maxsize=4096)  # a log's workloads share most of their settings
+def _parse_setting(operator: Operator, setting: str) -> tuple[str, Any]:
+    name, equals, text = setting.partition("=")
+    if not equals:
+        raise ValueError(f"{setting[:80]!r} is not key=value (tuples are written with x, as in kernel=1x7)")
+    if name not in operator.keys:
+        raise ValueError(f"{operator.name} has no key {name[:80]!r}: {suggestion(name[:80], operator.keys)}")
+    try:
+        return name, operator.keys[name].parse(text)
+    except ValueError as error:
+        raise ValueError(f"bad value {text[:80]!r} for {name}: {error}") from None

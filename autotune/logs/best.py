@@ -20,16 +20,15 @@ def ranked(entries: Iterable[Entry]) -> list[Entry]:
     for entry in sorted(entries, key=lambda entry: entry.record.result.time):
         record = entry.record
         key = record.config.key
-        if not record.is_ok:
-            if record.result.status == "wrong_result" or record.result.confirmed:
-                standing.pop(key, None)
-        elif record.result.confirmed or key not in standing or _rank(entry) < _rank(standing[key]):
+        if record.revokes:
+            standing.pop(key, None)
+        elif record.is_ok and (record.result.confirmed or key not in standing or _rank(entry) < _rank(standing[key])):
             standing[key] = entry
     return sorted(standing.values(), key=_rank)
 
 
-def _rank(entry: Entry) -> tuple[bool, float]:
-    return not entry.record.result.confirmed, entry.record.seconds
+def _rank(entry: Entry) -> tuple[bool, float, float]:
+    return not entry.record.result.confirmed, entry.record.seconds, entry.record.result.time
 
 
 class LogIndex:

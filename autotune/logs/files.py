@@ -1,29 +1,23 @@
 """Reads and writes log files."""
 
 import fcntl
-import json
 import os
-import re
+import shutil
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-import msgspec
-
-from autotune.language.task import Task
-from autotune.logs.record import FORMAT_VERSION, Record
+from autotune.logs.lines import line_of, parse_line
+from autotune.logs.record import Record
 from autotune.logs.tvm import is_tvm_log, is_tvm_record, retuning_advice
-from autotune.spec.errors import AutotuneWarning, LogError, WorkloadError
-from autotune.spec.text import numbered_lines
+from autotune.spec.errors import AutotuneWarning, LogError
+from autotune.spec.text import LongLineError, numbered_lines
 
 PathLike = str | os.PathLike[str]
 
 _MOST_WARNINGS = 10  # for a file
-_DECODER = msgspec.json.Decoder(Record)
-# Where `cat` has joined a file with no final newline to the next. A quote inside a string is escaped.
-_RECORD_START = re.compile(r'(?=\{\s*"version")')
 
 
 class Entry(NamedTuple):
@@ -59,12 +53,14 @@ def read_logs(paths: Iterable[PathLike], damaged: set[Path] | None = None) -> It
             yield from _read(path, is_named, set() if damaged is None else damaged)
         except OSError as error:
             raise LogError(f"cannot read the log {path}: {error.strerror}") from None
+        except LongLineError as error:
+            raise LogError(str(error)) from None
 
 
 def _read(path: Path, is_named: bool, damaged: set[Path]) -> Iterator[Entry]:
     skipped, has_own, has_tvm = 0, False, False
     for number, line in numbered_lines(path):
-        for outcome in _parse_line(line):
+        for outcome in parse_line(line):
             if isinstance(outcome, Record):
                 has_own = True
                 yield Entry(outcome, path, number)
@@ -82,38 +78,6 @@ def _read(path: Path, is_named: bool, damaged: set[Path]) -> Iterator[Entry]:
         warnings.warn(f"{path}: {skipped - _MOST_WARNINGS} more lines were skipped", AutotuneWarning, stacklevel=2)
 
 
-def _parse_line(line: str) -> list[Record | str]:
-    whole = _parse(line)
-    if isinstance(whole, Record):
-        return [whole]
-    pieces = [_parse(re.sub(r'\}\s*#[^"]*$', "}", piece)) for piece in _RECORD_START.split(line) if piece]
-    return pieces if any(isinstance(piece, Record) for piece in pieces) else [whole]
-
-
-def _parse(text: str) -> Record | str:
-    """The record, or what is wrong with it."""
-    try:
-        record = _DECODER.decode(text)
-        if record.version == FORMAT_VERSION:
-            if not record.input.definition:  # a user's workload need not be imported for its records to be kept
-                record.input.workload = str(Task.parse(record.input.workload))
-            return record
-        problem = f"unknown format version {record.version}"
-    except (msgspec.ValidationError, WorkloadError) as error:
-        problem = str(error)
-    except (msgspec.DecodeError, RecursionError):
-        return "not a whole JSON record"
-    with suppress(ValueError, TypeError, KeyError, RecursionError):
-        if (version := json.loads(text)["version"]) > FORMAT_VERSION:
-            return f"format version {version} needs a later release of autotune"
-    return problem
-
-
-def _line(record: Record) -> bytes:
-    """ASCII, so that no re-encoding of the file can harm it."""
-    return json.dumps(msgspec.to_builtins(record)).encode() + b"\n"
-
-
 def check_is_log(path: Path) -> None:
     """Before writing: a mixed-up argument must not cost someone their workload file."""
     lines = 0
@@ -121,10 +85,22 @@ def check_is_log(path: Path) -> None:
         if is_tvm_log(path):
             raise LogError(f"{path} is an AutoTVM log, which is only read: name another file")
         for lines, line in numbered_lines(path):  # noqa: B007
-            if '"version"' in line or '{"version"'.startswith(line):
+            if '"version"' in line.lower() or '{"version"'.startswith(line):
                 return
     if lines:
         raise LogError(f"{path} holds something other than a tuning log: name another file")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[BinaryIO]:
+    """The log, open for appending. Other writers wait, also while it is being replaced."""
+    while True:
+        with path.open("a+b") as file:
+            with suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                yield file
+                return
 
 
 class LogWriter:
@@ -141,28 +117,29 @@ class LogWriter:
 
     def append(self, record: Record) -> None:
         try:
-            with self.path.open("a+b") as file:
-                with suppress(OSError):  # some network file systems have no locks
-                    fcntl.flock(file, fcntl.LOCK_EX)
+            with locked(self.path) as file:
                 size = file.seek(0, os.SEEK_END)
                 file.seek(max(0, size - 1))
                 after_cut_line = file.read(1) not in (b"", b"\n")
-                file.write(b"\n" * after_cut_line + _line(record))
+                file.write(b"\n" * after_cut_line + line_of(record))
         except OSError as error:
             raise LogError(f"cannot write the log {self.path}: {error.strerror}") from None
 
 
-def write_log(path: PathLike, records: Iterable[Record]) -> None:
-    """Replaces the file in one step, so no reader sees half of it."""
+def write_log(path: PathLike, records: Iterable[Record]) -> int:
+    """Replaces the file in one step, so no reader sees half of it. Returns the number of records."""
     path = Path(path).expanduser().resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
-            file.writelines(map(_line, records))
+            count = sum(file.write(line_of(record)) > 0 for record in records)
             file.flush()
             os.fsync(file.fileno())
+        with suppress(OSError):
+            shutil.copymode(path, draft)
         draft.replace(path)
+        return count
     except OSError as error:
         raise LogError(f"cannot write the log {path}: {error.strerror}") from None
     finally:

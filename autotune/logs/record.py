@@ -1,20 +1,24 @@
-"""One line of a log."""
+"""One line of a log.
 
-import statistics
+Unknown keys and spellings fail here, so that `lines` can tidy them: "Confirmed" must not pass for a key left out.
+"""
+
 from collections.abc import Mapping
 from functools import lru_cache
 from time import time
-from typing import Annotated
+from typing import Annotated, Literal, cast
 
 import msgspec
 
 from autotune.language.task import Task
-from autotune.measure.protocol import Measurement
+from autotune.measure.protocol import Measurement, Status
 from autotune.spec.device import DeviceInfo
 from autotune.spec.version import VERSION
 
 FORMAT_VERSION = 1
 _LONGEST_MESSAGE = 2000
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e18)]  # and so finite
+_Kind = Literal["cuda", "opencl"]
 
 
 @lru_cache(maxsize=256)
@@ -22,15 +26,15 @@ def _folded(name: str) -> str:
     return " ".join(name.lower().split())
 
 
-class Target(msgspec.Struct, frozen=True, omit_defaults=True):
-    kind: str
+class Target(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    kind: _Kind
     device: str
     compute_units: int = 0  # tells a slice of a card from the whole; zero if unknown
     driver: str = ""
 
     @staticmethod
     def of(device: DeviceInfo) -> "Target":
-        return Target(device.kind, device.name, device.compute_units, device.driver)
+        return Target(cast(_Kind, device.kind), device.name, device.compute_units, device.driver)
 
     @property
     def model(self) -> tuple[str, str, int]:
@@ -41,13 +45,13 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.model == (device.kind, _folded(device.name), self.compute_units and device.compute_units)
 
 
-class Input(msgspec.Struct, omit_defaults=True):
+class Input(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     workload: str
     target: Target
     definition: str = ""  # the digest of a user's definition
 
 
-class Config(msgspec.Struct):
+class Config(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     schedule: str
     knobs: Annotated[dict[str, int | bool | str], msgspec.Meta(min_length=1)]
 
@@ -68,10 +72,10 @@ def _tidied(value: int | bool | str) -> int | bool | str:
     return int(word) if word.isdecimal() and len(word) < 19 else {"true": True, "false": False}.get(word, word)
 
 
-class Result(msgspec.Struct):
-    status: str
-    seconds: list[Annotated[float, msgspec.Meta(ge=0)]] = []
-    time: float = 0.0
+class Result(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    status: Status
+    seconds: list[_Seconds] = []
+    time: _Seconds = 0.0
     confirmed: bool = False  # a finalist timed again; not a trial
     message: str | msgspec.UnsetType = msgspec.UNSET
     # The seconds of nightly's control kernels at that moment.
@@ -82,7 +86,7 @@ class Result(msgspec.Struct):
             raise ValueError("an ok result needs its seconds")
 
 
-class Record(msgspec.Struct):
+class Record(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     version: int
     input: Input
     config: Config
@@ -114,6 +118,13 @@ class Record(msgspec.Struct):
         return self.result.status == "ok"
 
     @property
+    def revokes(self) -> bool:
+        """Whether its config's earlier records no longer stand."""
+        return self.result.status == "wrong_result" or (self.result.confirmed and not self.is_ok)
+
+    @property
     def seconds(self) -> float:
         """The median, never zero."""
-        return max(statistics.median(self.result.seconds), 1e-9)
+        samples = sorted(self.result.seconds)
+        middle = len(samples) // 2
+        return max((samples[middle] + samples[~middle]) / 2, 1e-9)

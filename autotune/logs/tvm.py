@@ -102,7 +102,7 @@ def _task(full_name: str, arguments: list[Any]) -> Task:
         op, keys = "dense", _product(_shape(x, 2), _shape(w, 2)) | {"bias": bool(rest and isinstance(rest[0], list))}
     else:
         op, keys = "batch_matmul", _batch_matmul(_shape(x, 3), _shape(w, 3), rest)
-    return task_of(op, keys | {"dtype": dtype})
+    return Task.parse(str(task_of(op, keys | {"dtype": dtype})))  # which checks its size
 
 
 def _dtype(names: list[str]) -> str:

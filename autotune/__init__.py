@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     )
     from autotune.language.task import Task
     from autotune.language.workload import workload
+    from autotune.networks.network import load_model
     from autotune.ops.constant import constant
     from autotune.ops.dispatch import apply_best, collect, explain, use_logs
     from autotune.ops.kernel import build
@@ -78,6 +79,7 @@ __all__ = [
     "exp",
     "explain",
     "external",
+    "load_model",
     "log",
     "max",
     "maximum",
@@ -116,6 +118,7 @@ _HOMES = {
     "build": "ops.kernel",
     "constant": "ops.constant",
     "explain": "ops.dispatch",
+    "load_model": "networks.network",
     "tune": "search.tune",
     "use_logs": "ops.dispatch",
 }

@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-Sources = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Workload strings, or files of them.")]
+Sources = Annotated[
+    list[str], typer.Argument(metavar="SOURCE...", help="Workload strings, files of them, ONNX models or AutoTVM logs.")
+]
 TargetName = Annotated[
     str | None,
     typer.Option(
@@ -24,4 +26,9 @@ Imports = Annotated[
     list[str] | None,
     typer.Option("--import", metavar="FILE.py", help="Run this file or module first, for its workloads. Repeatable."),
 ]
+InputShapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x3x224x224", help="Fixes a dynamic input of a model. Repeatable."),
+]
+ModelDtype = Annotated[str | None, typer.Option("--dtype", help="Runs a model in float32, float16 or bfloat16.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]

@@ -6,25 +6,70 @@ import runpy
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from autotune.language.keys import integers
 from autotune.language.task import OPERATORS, Task
 from autotune.logs.tvm import is_tvm_log, read_tvm_log
 from autotune.spec.errors import WorkloadError
 from autotune.spec.text import numbered_lines
 
 
-def count_tasks(sources: Iterable[str], imports: Iterable[str] | None = None) -> Counter[Task]:
-    """How often each is named, in order. `imports` are files or modules that define workloads and templates."""
+def count_tasks(
+    sources: Iterable[str],
+    imports: Iterable[str] | None = None,
+    shapes: Sequence[str] | None = (),
+    dtype: str | None = None,
+) -> Counter[Task]:
+    """How often each is named, in order. `imports` are files or modules that define workloads and templates.
+
+    `shapes`, each as in `input=1x3x224x224`, and `dtype` are for the models among the sources.
+    """
     for module in imports or ():
         _import(module)
-    return Counter(task for source in sources for task in _tasks_of(source))
+    sources = list(sources)
+    if (shapes or dtype) and not any(map(is_model, sources)):
+        raise WorkloadError("--shape and --dtype are for an ONNX model, and no source is one")
+    found = (_tasks_in_model(each, shapes, dtype) if is_model(each) else _tasks_of(each) for each in sources)
+    return Counter(task for tasks in found for task in tasks)
 
 
-def read_tasks(sources: Iterable[str], imports: Iterable[str] | None = None) -> list[Task]:
+def read_tasks(
+    sources: Iterable[str],
+    imports: Iterable[str] | None = None,
+    shapes: Sequence[str] | None = (),
+    dtype: str | None = None,
+) -> list[Task]:
     """The distinct ones."""
-    return list(count_tasks(sources, imports))
+    return list(count_tasks(sources, imports, shapes, dtype))
+
+
+def is_model(source: str) -> bool:
+    return source.lower().endswith(".onnx")
+
+
+def parse_shapes(settings: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+    """A model with one input needs no name."""
+    shapes = {}
+    for setting in settings or ():
+        name, _, lengths = setting.rpartition("=")
+        try:
+            shapes[name.strip()] = integers("".join(lengths.lower().split()).strip("()[]").replace(",", "x"), 1)
+        except ValueError as error:
+            raise WorkloadError(f"--shape takes NAME=1x3x224x224, not {setting!r}: {error}") from None
+    return shapes
+
+
+def _tasks_in_model(path: str, shapes: Sequence[str] | None, dtype: str | None) -> Iterable[Task]:
+    from autotune.networks.tasks import model_tasks
+
+    counts, passed_over = model_tasks(path, parse_shapes(shapes), dtype)
+    for what, (first, *others) in passed_over.items():
+        print(f"{path}: passed over {what}: node {first}" + f" and {len(others)} more" * bool(others), file=sys.stderr)
+    if not counts:
+        raise WorkloadError(f"{path} holds no workload")
+    return counts.elements()
 
 
 def _import(module: str) -> None:

@@ -1,8 +1,8 @@
-from autotune.cli.options import Imports, Sources
+from autotune.cli.options import Imports, InputShapes, ModelDtype, Sources
 
 
-def tasks(sources: Sources, imports: Imports = None) -> None:
+def tasks(sources: Sources, imports: Imports = None, shapes: InputShapes = None, dtype: ModelDtype = None) -> None:
     """Print the distinct canonical workloads, one a line."""
-    from autotune.cli.sources import read_tasks
+    from autotune.cli.sources import count_tasks
 
-    print(*read_tasks(sources, imports), sep="\n")
+    print(*count_tasks(sources, imports, shapes, dtype), sep="\n")

@@ -3,7 +3,18 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli.options import AsJson, DeviceName, Imports, Insecure, Servers, Sources, TargetName, TlsAuthority
+from autotune.cli.options import (
+    AsJson,
+    DeviceName,
+    Imports,
+    InputShapes,
+    Insecure,
+    ModelDtype,
+    Servers,
+    Sources,
+    TargetName,
+    TlsAuthority,
+)
 from autotune.cli.output import cell, print_rows
 from autotune.spec.durations import format_seconds
 from autotune.spec.errors import AutotuneError
@@ -29,6 +40,8 @@ def tune(
         list[Path] | None, typer.Option(help="A log for the cost model to learn from. Repeatable.")
     ] = None,
     imports: Imports = None,
+    shapes: InputShapes = None,
+    dtype: ModelDtype = None,
     rpc: Servers = None,
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler, or 'local' for all devices here.")
@@ -46,7 +59,7 @@ def tune(
     failure = None
     try:
         results = search.tune(
-            count_tasks(sources, imports),
+            count_tasks(sources, imports, shapes, dtype),
             target,
             trials,
             log,

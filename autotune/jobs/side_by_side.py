@@ -40,13 +40,13 @@ def time_side_by_side(
         for peer in peers:
             _check_peer(task, peer, problem)
         samplers = {name: trial.sample for name, trial in trials.items()}
-        times = _medians(samplers | {peer.name: peer.sample for peer in peers}, device.info.is_cpu)
+        times = medians(samplers | {peer.name: peer.sample for peer in peers}, device.info.is_cpu)
     return {name: times[name] for name in programs}, [
         PeerTime(each.name, times[each.name], each.is_vendor) for each in peers
     ]
 
 
-def _medians(samplers: dict[str, Callable[[], float]], is_cpu: bool) -> dict[str, float]:
+def medians(samplers: dict[str, Callable[[], float]], is_cpu: bool) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     for _ in range(_ROUNDS):
         for name, sample in samplers.items():

@@ -60,13 +60,15 @@ class Scope:
     logs: tuple[LogIndex, ...] = ()
     strict: bool = False
     collectors: tuple["Collected", ...] = ()
+    is_whole: bool = False  # the process's own logs do not follow
 
 
 _context = ContextVar("autotune_logs", default=Scope())  # noqa: B039 - it is immutable
 _process = Scope()
+Scopes = tuple[Scope, Scope]
 
 
-def scopes() -> tuple[Scope, Scope]:
+def scopes() -> Scopes:
     """Those in force. They are compared by identity, so a cache keyed on them follows any change."""
     return _context.get(), _process
 
@@ -121,6 +123,14 @@ def _entered(scope: Scope) -> Iterator[None]:
         _context.reset(token)
 
 
+@contextmanager
+def with_logs_of(earlier: Scopes) -> Iterator[None]:
+    """For what was bound to the logs of another time, and still has kernels to choose."""
+    context, process = earlier
+    with _entered(Scope((*context.logs, *process.logs), context.strict, _context.get().collectors, is_whole=True)):
+        yield
+
+
 def use_logs(*logs: PathLike) -> None:
     """Applies logs to the whole process, in place of those from any earlier call."""
     global _process
@@ -173,7 +183,8 @@ def choose(task: Task, device: DeviceInfo, target: str) -> tuple[Choice, Candida
     """`target` is how the tuning command would name the device."""
     context, process = scopes()
     space = Space(task, device)
-    logs = (*context.logs, *process.logs, _environment_logs(os.environ.get("AUTOTUNE_LOGS", "")))
+    applied = context.logs if context.is_whole else context.logs + process.logs
+    logs = (*applied, _environment_logs(os.environ.get("AUTOTUNE_LOGS", "")))
     if tuned := from_logs(space, logs):
         return Choice(task, tuned.schedule.name, dict(tuned.knobs), "log", device.name), tuned
     problem = f"{task} is not tuned for {device.name}"

@@ -16,6 +16,10 @@ from autotune.spec.program import Program
 _captured: dict[int, object] = {}
 
 
+def outlive_graphs(*needed: object) -> None:
+    _captured.update((id(each), each) for each in needed)
+
+
 class Runner(Layouts):
     def __init__(self, device: Device, program: Program) -> None:
         super().__init__()
@@ -102,8 +106,7 @@ class Runner(Layouts):
 
     def _outlive_graph(self, kind: Kind, layout: object, temporary: list[Any]) -> None:
         # PyTorch keeps a capture's memory for the graph by itself.
-        for needed in (self, layout, *(temporary if kind.library != "PyTorch" else ())):
-            _captured[id(needed)] = needed
+        outlive_graphs(self, layout, *(temporary if kind.library != "PyTorch" else ()))
 
     def _pack(self, kind: Kind, like: Array, buffers: dict[str, Handle], stream: Stream) -> list[Any]:
         packed = {

@@ -98,7 +98,7 @@ class CudaDevice:
         ok(driver.cuMemPoolSetAttribute(pool, kept, driver.cuuint64_t(_POOL_BYTES)))
         return pool
 
-    def _free_with(self, owner: object, free: Callable[[Any], object], handle: Any) -> None:
+    def free_with(self, owner: object, free: Callable[[Any], object], handle: Any) -> None:
         weakref.finalize(owner, self._garbage.append, partial(free, handle))
 
     def collect_garbage(self) -> None:
@@ -116,7 +116,7 @@ class CudaDevice:
             kernel = CudaKernel(launch, module)
         finally:
             driver.cuThreadExchangeStreamCaptureMode(mode)
-        self._free_with(kernel, driver.cuModuleUnload, module)
+        self.free_with(kernel, driver.cuModuleUnload, module)
         return kernel
 
     def allocate(self, nbytes: int) -> _Allocation:
@@ -127,7 +127,7 @@ class CudaDevice:
             address = ok(driver.cuMemAllocFromPoolAsync(max(1, nbytes), self._pool, self.stream))
             free = lambda handle: driver.cuMemFreeAsync(handle, self.stream)  # noqa: E731
         allocation = _Allocation(int(address))
-        self._free_with(allocation, free, allocation.handle)
+        self.free_with(allocation, free, allocation.handle)
         return allocation
 
     def upload(self, target: int, data: NDArray[np.uint8]) -> None:
@@ -152,7 +152,8 @@ class CudaDevice:
     def synchronize_all(self) -> None:
         ok(driver.cuCtxSynchronize())
 
-    def timer(self, enqueue: Callable[[int], None]) -> Callable[[], float]:
+    def capture(self, enqueue: Callable[[int], None], owner: object) -> Any:
+        """An executable graph of what `enqueue` launches. It lives as long as `owner`."""
         stream = self.stream
         ok(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
@@ -161,6 +162,11 @@ class CudaDevice:
             captured = driver.cuStreamEndCapture(stream)
         graph = ok(driver.cuGraphInstantiate(ok(captured), 0))
         ok(driver.cuGraphDestroy(ok(captured)))
+        self.free_with(owner, driver.cuGraphExecDestroy, graph)
+        return graph
+
+    def timer(self, enqueue: Callable[[int], None]) -> Callable[[], float]:
+        stream = self.stream
         start, end = (ok(driver.cuEventCreate(0)) for _ in range(2))
 
         def seconds() -> float:
@@ -172,7 +178,7 @@ class CudaDevice:
             self.synchronize(stream)
             return ok(driver.cuEventElapsedTime(start, end)) / 1e3
 
-        self._free_with(seconds, driver.cuGraphExecDestroy, graph)
+        graph = self.capture(enqueue, owner=seconds)
         for event in (start, end):
-            self._free_with(seconds, driver.cuEventDestroy, event)
+            self.free_with(seconds, driver.cuEventDestroy, event)
         return seconds

@@ -28,7 +28,7 @@ def _operands(values: Values) -> list[str]:
 
 def _normalize(values: Values) -> None:
     names = _operands(values)
-    used = sorted({word for word in values["formula"] if word in OPERANDS})
+    used = sorted({word for word in values["formula"].split("/") if word in OPERANDS})
     if not names or names != used or names != list(OPERANDS[: len(names)]):
         raise ValueError("the formula must use operands from a on, and each needs its strides")
     check_ranks(values, *names)
@@ -62,7 +62,7 @@ def _safe_ranges(function: Formula, count: int) -> tuple[tuple[float, float], ..
 
 
 def _define(values: Values) -> Definition:
-    shape, function, names = values["shape"], values["formula"], _operands(values)
+    shape, function, names = values["shape"], formula.parse(values["formula"]), _operands(values)
     offsets = values["offsets"] or (0,) * len(names)
     inputs = tuple(
         tensor(name, (offset + reach(shape, values[name])[1] + 1,), values["source"] or values["dtype"])
@@ -86,7 +86,7 @@ def _define(values: Values) -> Definition:
 
 _KEYS = {
     "shape": numbers(1),
-    "formula": Key(formula.parse, spell=formula.spell),
+    "formula": Key(lambda text: formula.spell(formula.parse(text))),
     **dict.fromkeys(OPERANDS, numbers(None, None)),
     "offsets": numbers(0, None),
     "source": Key(tail.KEYS["dtype"].parse, None),  # the operands' type, where it is not the result's

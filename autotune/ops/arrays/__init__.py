@@ -28,7 +28,7 @@ def _find_kind(array_type: type, is_cuda: bool) -> Kind:
     names = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in array_type.__mro__}
     for name, adapter in _adapters(is_cuda).items():
         if name in names:
-            return _BY_LIBRARY.setdefault((name, is_cuda), adapter())
+            return _BY_LIBRARY.setdefault((name.partition(".")[0], is_cuda), adapter())
     raise WorkloadError(f"expected a NumPy, CuPy, PyTorch or PyOpenCL array, not {array_type.__name__}")
 
 

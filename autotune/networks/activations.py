@@ -1,0 +1,41 @@
+"""Recognises an activation however a model spells it, by comparing values.
+
+Exporters write hardswish alone in at least four ways, so patterns of nodes would always miss one.
+"""
+
+from functools import cache, lru_cache
+
+import numpy as np
+
+from autotune.language.network.formula import Formula, values_of
+from autotune.language.reference import Array
+from autotune.language.tail import ACTIVATIONS
+
+IDENTITY: Formula = ("a",)
+# How far a spelling's constants, such as 1/6, can have been rounded.
+_SLACK = {"float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3}
+
+
+@cache
+def _probes() -> Array:
+    """Dense where activations bend, and out to where a distant clip would show."""
+    far = np.geomspace(1e-6, 1e38, 200)
+    return np.concatenate([np.linspace(-16, 16, 2049), far, -far])
+
+
+@cache
+def _known() -> dict[str, Array]:
+    return {name: values_of((*IDENTITY, name), [_probes()]) for name in ACTIVATIONS} | {"identity": _probes()}
+
+
+@lru_cache(maxsize=256)
+def recognise(formula: Formula, dtype: str) -> str | None:
+    """The name of the activation that a formula of one operand computes, or "identity"."""
+    values, scale = values_of(formula, [_probes()]), np.abs(_probes()).clip(1e-3)
+    with np.errstate(all="ignore"):
+        errors = {
+            name: (np.abs(values - known) / np.maximum(np.abs(known), np.minimum(scale, 1))).max()
+            for name, known in _known().items()
+        }
+    name = min(errors, key=errors.__getitem__)
+    return name if errors[name] <= _SLACK[dtype] else None

@@ -1,0 +1,1 @@
+"""The PyTorch front end: `torch.compile(model, backend="autotune")`."""

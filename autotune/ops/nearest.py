@@ -12,11 +12,15 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
+from autotune.codegen.plan import Plan
+from autotune.codegen.profile import Illegal
 from autotune.language.task import Task
 from autotune.logs.best import LogIndex, ranked
 from autotune.logs.record import Record
 from autotune.ops.neighbours import PRODUCTS, Neighbour, neighbours
+from autotune.schedule.knobs import Knobs, closest_to
 from autotune.schedule.registry import Schedule, templates
+from autotune.schedule.sketch.derive import sketches
 from autotune.schedule.space import Candidate, Space
 from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import NoKernelError, WorkloadError
@@ -39,7 +43,7 @@ class Adapted(NamedTuple):
 class _Donor(NamedTuple):
     record: Record
     distance: float
-    own: Candidate  # the record's config on its own workload
+    plan: Plan  # of the record, on its own workload
     schedule: str  # that takes it here
 
 
@@ -81,14 +85,14 @@ def _sound_templates(task: Task, device: DeviceInfo) -> Iterator[Schedule]:
     return (each for each in templates() if each.op == task.op and each.may_be_default and each.applies(task, device))
 
 
-def _counterpart(name: str, task: Task, device: DeviceInfo) -> str | None:
+def _counterpart(name: str, task: Task, device: DeviceInfo) -> Schedule | None:
     """The task's sound schedule that has the knobs of the named one."""
     template, _, core = name.partition(".")
     if template == "sketch" and task.op not in PRODUCTS:
-        return name
+        return next((each for each in sketches(task, device) if each.name == name), None)
     if template != "sketch" and not any(each.name == name and each.may_be_default for each in templates()):
         return None
-    return next((each.name for each in _sound_templates(task, device) if each.name.partition(".")[2] == core), None)
+    return next((each for each in _sound_templates(task, device) if each.name.partition(".")[2] == core), None)
 
 
 def _donor(space: Space, neighbour: Neighbour) -> _Donor | None:
@@ -96,24 +100,23 @@ def _donor(space: Space, neighbour: Neighbour) -> _Donor | None:
     records = [entry.record for entry in ranked(neighbour.entries)]
     for name in dict.fromkeys(record.config.schedule for record in records):
         record = next(record for record in records if record.config.schedule == name)
-        if (schedule := _counterpart(name, space.task, space.device)) and (own := _own(space, neighbour.task, record)):
-            return _Donor(record, neighbour.distance, own, schedule)
+        schedule = _counterpart(name, space.task, space.device)
+        if schedule and (plan := _plan_of(record, neighbour.task, space.device)):
+            return _Donor(record, neighbour.distance, plan, schedule.name)
     return None
 
 
-def _own(space: Space, task: Task, record: Record) -> Candidate | None:
-    """The record's plan, on a device like this one. None if it is stale, or of another sort of device."""
+def _plan_of(record: Record, task: Task, like: DeviceInfo) -> Plan | None:
+    """None if the record is stale, or of another sort of device. A whole `Space` would cost several times as much."""
+    device = replace(like, compute_units=record.input.target.compute_units or like.compute_units)
+    knobs = Knobs(closest_to(record.config.knobs), {})
     try:
-        if task.digest != record.input.definition:
-            return None
-    except WorkloadError:
+        schedule = task.digest == record.input.definition and _counterpart(record.config.schedule, task, device)
+        plan = Plan(task.definition, device, schedule.stages(task, device, knobs), None) if schedule else None
+    except (Illegal, WorkloadError):
         return None
-    target, knobs = record.input.target, record.config.knobs
-    device = replace(space.device, compute_units=target.compute_units or space.device.compute_units)
-    name = _counterpart(record.config.schedule, task, device)
-    own = Space(task, device).adapt(name, knobs) if name else None
     # A CPU and a GPU share some schedules, but differ in threads.
-    return own if own and (own.knobs.get("threads", 1) == 1) == (knobs.get("threads", 1) == 1) else None
+    return plan if (knobs.values.get("threads", 1) == 1) == (record.config.knobs.get("threads", 1) == 1) else None
 
 
 def _refitted(space: Space, donor: _Donor) -> Iterator[Candidate]:
@@ -132,8 +135,8 @@ def _refitted(space: Space, donor: _Donor) -> Iterator[Candidate]:
 
 def _cost(candidate: Candidate, donor: _Donor, donors: list[_Donor]) -> float:
     """The logarithm of a time, with penalties for straying from what was measured."""
-    ours, theirs = candidate.plan.features, donor.own.plan.features
-    correction = math.log(donor.record.seconds / donor.own.plan.estimated_seconds)
+    ours, theirs = candidate.plan.features, donor.plan.features
+    correction = math.log(donor.record.seconds / donor.plan.estimated_seconds)
     is_measured_here = donor.record.input.target.is_model_of(candidate.plan.device)
     peers = [each for each in donors if each.schedule == donor.schedule]  # they vote, the closest loudest
     return (

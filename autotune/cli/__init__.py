@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli import bench, best, devices, export, serve, sketches, tasks, tune
+from autotune.cli import bench, best, devices, export, nightly, serve, sketches, tasks, tune
 from autotune.spec.errors import AutotuneError, NoDeviceError, NoKernelError
 from autotune.spec.version import VERSION
 
@@ -20,6 +20,7 @@ for command in (
     best.best,
     bench.bench,
     export.export,
+    nightly.nightly,
     serve.serve,
     devices.devices,
 ):
@@ -37,7 +38,7 @@ def _top(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit status: 0 done, 1 no valid kernel or no device left, 2 bad usage or input, 130 interrupted."""
+    """Exit status: 0 done, 1 no valid kernel, no device left or a regression, 2 bad usage or input, 130 interrupted."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
         try:

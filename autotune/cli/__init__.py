@@ -1,5 +1,6 @@
 """The `autotune` command. Each subcommand imports what it needs when it runs, so `--help` is quick."""
 
+import io
 import os
 import sys
 import warnings
@@ -8,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli import bench, best, devices, export, nightly, serve, sketches, tasks, tune
+from autotune.cli import bench, best, devices, export, nightly, report, serve, sketches, tasks, tune
 from autotune.spec.errors import AutotuneError, NoDeviceError, NoKernelError
 from autotune.spec.version import VERSION
 
@@ -20,6 +21,7 @@ for command in (
     best.best,
     bench.bench,
     export.export,
+    report.report,
     nightly.nightly,
     serve.serve,
     devices.devices,
@@ -39,6 +41,8 @@ def _top(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 1 no valid kernel, no device left or a regression, 2 bad usage or input, 130 interrupted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # under cron, a name may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
         try:

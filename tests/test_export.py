@@ -18,7 +18,7 @@ from autotune import Task
 from autotune.cli import main
 from autotune.jobs.export.bundle import name_of
 from autotune.jobs.logged_devices import describe_logged
-from autotune.logs.files import write_log
+from autotune.logs.files import read_logs, write_log
 from autotune.logs.record import Target
 from autotune.runtime.targets import describe, resolve
 from autotune.search.problems import random_problem
@@ -289,3 +289,15 @@ def test_workloads_of_the_same_words_get_different_names():
     names = {name_of(Task.parse(f"contiguous:shape=4x6,strides={stride}x2")) for stride in (20, -20)}
     assert len(names) == 2
     assert all(map(str.isidentifier, names))
+
+
+def test_a_shipped_record_is_exported_with_no_log_and_no_device(monkeypatch):
+    monkeypatch.delenv("AUTOTUNE_SHIPPED_LOGS")
+    shipped = read_logs(Path(__file__).parents[1].glob("tuning_logs/cuda-*h100*.jsonl"))
+    record = next(shipped).record
+    assert (
+        main(["export", record.input.workload, "--target", "cuda", "--device", "h100", "--name", "k", "-o", "."]) == 0
+    )
+    config = json.loads(Path("k.json").read_text())["config"]
+    assert config["origin"] == "shipped"
+    assert config["knobs"].items() >= record.config.knobs.items()

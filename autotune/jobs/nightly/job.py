@@ -48,7 +48,7 @@ def run_job(job: Job, file: JobsFile, count_tasks: CountTasks, outcome: JobOutco
     )
     with closing(placement.open(job.timeout)) as measurer:
         device = measurer.device
-        print(f"{job.name}: {len(tasks)} workloads on {placement} ({device.name})", file=sys.stderr)
+        print(f"{job.name}: tuning on {placement} ({device.name})", file=sys.stderr)
         hub, history = Hub(file.logs, device), History(file.history, device)
         outcomes = {task: _outcome_before(task, hub) for task in tasks}
         outcome.device, outcome.hub, outcome.workloads = device.name, str(hub.path), list(outcomes.values())

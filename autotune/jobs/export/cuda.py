@@ -85,6 +85,7 @@ def header(name: str, program: Program, tensors: Mapping[str, Mapping[str, Any]]
 def source(name: str, program: Program) -> str:
     has_maps = any(isinstance(argument, TensorMap) for launch in program.launches for argument in launch.arguments)
     parts = [
+        "#pragma nv_diag_suppress 177  // a kernel may leave a variable unused\n",
         *(_kernel(launch) for launch in program.launches),
         "#ifndef __CUDACC_RTC__  // NVRTC takes the kernels alone\n",
         "#include <cuda.h>\n" * has_maps + f'#include "{name}.h"\n',

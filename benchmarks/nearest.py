@@ -7,6 +7,7 @@ The donors are the shipped records unless named. Those of a workload in TUNED.lo
 import argparse
 import statistics
 import time
+from collections import deque
 from contextlib import closing
 
 from autotune.logs.best import LogIndex
@@ -34,6 +35,18 @@ def choices(tuned: LogIndex, donors: LogIndex, device):
         yield task, (from_logs(space, (tuned,)), fallback, space.default), bool(adapted), seconds
 
 
+def timings(measurer, chosen):
+    """On a GPU, the next few tasks' references and kernels are made during a timing."""
+    pending = deque()
+    for number, (task, candidates, *_) in enumerate(chosen, 1):
+        problem = random_problem(task.definition, seed=1)
+        pending.append((problem, measurer.compare(problem, [candidate.plan.program() for candidate in candidates])))
+        while len(pending) > (0 if measurer.shares_host or number == len(chosen) else 3):
+            problem, future = pending.popleft()
+            yield future.result()
+            measurer.forget(problem)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("log")
@@ -52,10 +65,7 @@ def main() -> None:
     speeds = []
     print("tuned (us)  nearest  default  choice (ms)")
     with closing(LocalMeasurer(target, timeout=30, compile_timeout=120)) as measurer:
-        for task, candidates, is_adapted, seconds in chosen:
-            problem = random_problem(task.definition, seed=1)
-            results = measurer.compare(problem, [candidate.plan.program() for candidate in candidates]).result()
-            measurer.forget(problem)
+        for (task, _, is_adapted, seconds), results in zip(chosen, timings(measurer, chosen), strict=True):
             if failed := [result for result in results if result.status != "ok"]:
                 raise SystemExit(f"{task}: {failed[0].status}: {failed[0].message}")
             tuned, fallback, default = (result.median for result in results)

@@ -21,7 +21,7 @@ from scripted_nights import DEVICE, ScriptedDevice
 import autotune
 from autotune import Task
 from autotune.cli import main
-from autotune.jobs.bench import Row
+from autotune.jobs.bench import row_of
 from autotune.jobs.nightly import job, vendor
 from autotune.jobs.nightly.control import Control
 from autotune.jobs.nightly.jobs_file import read_jobs
@@ -31,6 +31,7 @@ from autotune.jobs.nightly.stores import History
 from autotune.jobs.nightly.summary import Night
 from autotune.logs.files import read_logs, write_log
 from autotune.measure.protocol import Measurement
+from autotune.measure.remote.wire import PeerTime
 
 A, B = "dense:m=64,n=64,k=64", "dense:m=32,n=64,k=48"
 HUB, HISTORY = (Path(folder, "cuda-scripted-40cu.jsonl") for folder in ("hub", "hub-history"))
@@ -263,10 +264,12 @@ def test_a_long_history_is_recalled_in_part_with_its_best_and_without_what_was_r
 
 
 def test_vendor_times_are_shown_where_asked_for_and_where_there_is_time(device, monkeypatch, capsys):
-    monkeypatch.setattr(vendor, "bench", lambda *_: Row(A, "", 1e-3, 2e-3, None, "cuBLAS", 1.5e-3, 1.5))
+    monkeypatch.setattr(
+        vendor, "bench", lambda *_: row_of(A, "", {"tuned": 1, "default": 2}, [PeerTime("cuBLAS", 1.5, True)])
+    )
     Path("jobs.toml").write_text(Path("jobs.toml").read_text().replace("vendor = false", ""))
     assert night()["relative_speed"] == 1.5
-    assert "| 1.5 ms `cuBLAS` | 1.50 |" in capsys.readouterr().out
+    assert "| 1.5 s `cuBLAS` | 1.50 |" in capsys.readouterr().out
     assert night("--no-vendor")["vendor"] is night("--time-budget", 10)["vendor"] is None
     assert "no time was left" in jobs()[0]["note"]
 

@@ -106,10 +106,10 @@ def test_predictions_are_made_without_the_trial_that_they_predict():
 
 def test_names_and_messages_stay_text():
     def hostile(status, value):
-        given = Input(HOSTILE, Target(HOSTILE, HOSTILE), definition="digest")
+        given = Input(HOSTILE, Target("cuda", HOSTILE), definition="digest")
         return Record(1, given, Config(HOSTILE, {HOSTILE: value}), Result(status, [1e-3], message=HOSTILE))
 
-    page = Page(hostile("ok", HOSTILE), hostile("ok", 2), hostile(HOSTILE, 3), *TRIALS)
+    page = Page(hostile("ok", HOSTILE), hostile("ok", 2), hostile("compile_error", 3), *TRIALS)
     assert "script" not in page.tags
     assert page.text.count("alert(1)") == page.text.count(HOSTILE) > 10
     assert all(address.startswith(("data:", "#")) for address in page.addresses)

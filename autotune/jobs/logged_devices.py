@@ -1,6 +1,7 @@
 """Describes a device that a log names but that is not here, well enough to rebuild its kernels."""
 
 import re
+from contextlib import suppress
 
 from autotune.logs.record import Target
 from autotune.runtime import targets
@@ -22,12 +23,10 @@ _SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # fo
 
 def describe_logged(model: Target) -> DeviceInfo:
     """This machine's own description where it has that model."""
-    try:
-        here = map(targets.describe, targets.targets_of(model.kind)) if model.kind in targets.KINDS else ()
+    with suppress(DeviceError):
+        here = map(targets.describe, targets.targets_of(model.kind))
         if found := next(filter(model.is_model_of, here), None):
             return found
-    except DeviceError:
-        pass
     absent = f"{model.device} is not present here"
     if model.kind != "cuda":
         raise DeviceError(f"{absent}, and only its driver knows an OpenCL device's limits: run this on its machine")

@@ -53,7 +53,8 @@ def _suggest(task: Task, device: DeviceInfo) -> Iterator[Config]:
     vector = min(8, widest) if is_transpose else widest
     for across, threads in itertools.product((8, 16), (256, 128, 64)):
         lines = vector if is_transpose else 1
-        yield {"vector": vector, "lines": lines, "patch_across": across, "patch_down": 16, "threads": threads}
+        shape = {"vector": vector, "lines": lines, "patch_across": across, "patch_down": 16, "threads": threads}
+        yield {**shape, "overlap": "start"}
 
 
 SCHEDULES = [Schedule("contiguous.tiled", "contiguous", lambda task, device: True, _stages, _suggest)]

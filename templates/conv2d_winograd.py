@@ -28,9 +28,7 @@ def _accurate_tiles(task: Task, core: Core) -> list[int]:
     """Those whose expected error is at most half the bound."""
     dtype = "tf32" if core in (WGMMA, MMA) and task.precision == "tf32" else _operand_dtype(task, core)
     rounding = math.hypot(0.6 * 2.0 ** -_SIGNIFICAND_BITS[dtype], 0.3 * 2.0**-24 * math.sqrt(task.ci))
-    return [
-        tile for tile in (2, 4) if winograd.transforms(tile).error_growth * rounding <= task.definition.tolerance / 2
-    ]
+    return [tile for tile in (2, 4) if winograd.error_growth(tile) * rounding <= task.definition.tolerance / 2]
 
 
 def _setting(task: Task, device: DeviceInfo, core: Core, tile: int) -> Setting:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli.options import AsJson, Imports, Sources, TargetName
+from autotune.cli.options import AsJson, Imports, InputShapes, ModelDtype, Sources, TargetName
 from autotune.cli.output import cell, print_rows
 from autotune.spec.errors import AutotuneError
 
@@ -22,6 +22,8 @@ def export(
     ] = None,
     name: Annotated[str | None, typer.Option(help="For the files and C functions of a single workload.")] = None,
     imports: Imports = None,
+    shapes: InputShapes = None,
+    dtype: ModelDtype = None,
     as_json: AsJson = False,
 ) -> None:
     """Write the chosen kernels as source, with what it takes to launch them."""
@@ -32,7 +34,7 @@ def export(
     from autotune.ops.dispatch import apply_best, choose
     from autotune.search.tune import DEFAULT_LOG
 
-    tasks, logs = read_tasks(sources, imports), log or list(Path().glob(DEFAULT_LOG))
+    tasks, logs = read_tasks(sources, imports, shapes, dtype), log or list(Path().glob(DEFAULT_LOG))
     if name is not None:
         check_name(name)
         if len(tasks) > 1:

@@ -1,10 +1,17 @@
 from typing import Any
 
-from autotune.cli.options import AsJson, Imports, Sources, TargetName
+from autotune.cli.options import AsJson, Imports, InputShapes, ModelDtype, Sources, TargetName
 from autotune.cli.output import print_rows
 
 
-def sketches(sources: Sources, target: TargetName = None, imports: Imports = None, as_json: AsJson = False) -> None:
+def sketches(
+    sources: Sources,
+    target: TargetName = None,
+    imports: Imports = None,
+    shapes: InputShapes = None,
+    dtype: ModelDtype = None,
+    as_json: AsJson = False,
+) -> None:
     """Print each schedule, the rules behind it, its knobs and the size of its space."""
     import random
 
@@ -12,7 +19,7 @@ def sketches(sources: Sources, target: TargetName = None, imports: Imports = Non
     from autotune.runtime.targets import describe, resolve
     from autotune.schedule.space import Space
 
-    tasks, device = read_tasks(sources, imports), describe(resolve(target))
+    tasks, device = read_tasks(sources, imports, shapes, dtype), describe(resolve(target))
     rows: list[dict[str, Any]] = []
     for task in tasks:
         for schedule in Space(task, device).schedules:

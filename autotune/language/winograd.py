@@ -24,12 +24,6 @@ class Transforms(NamedTuple):
     weight: Matrix
     output: Matrix
 
-    @property
-    def error_growth(self) -> float:
-        """How many times larger rounding errors come out in two dimensions, for independent random data."""
-        sizes = [sum(v * v for v in b) * sum(v * v for v in g) for b, g in zip(self.input, self.weight, strict=True)]
-        return float(max(sum(a * a * size for a, size in zip(row, sizes, strict=True)) for row in self.output) / _TAPS)
-
 
 def _polynomial_with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
     coefficients, zero = [Fraction(1)], [Fraction(0)]
@@ -51,6 +45,14 @@ def transforms(tile: int) -> Transforms:
     weights.append([Fraction(power == _TAPS - 1) for power in range(_TAPS)])
     outputs = [[*(point**power for point in points), Fraction(power == tile - 1)] for power in range(tile)]
     return Transforms(inputs, weights, outputs)
+
+
+@cache
+def error_growth(tile: int) -> float:
+    """How many times larger rounding errors come out in two dimensions, for independent random data."""
+    inputs, weights, outputs = transforms(tile)
+    sizes = [sum(v * v for v in b) * sum(v * v for v in g) for b, g in zip(inputs, weights, strict=True)]
+    return float(max(sum(a * a * size for a, size in zip(row, sizes, strict=True)) for row in outputs) / _TAPS)
 
 
 class Stages(NamedTuple):

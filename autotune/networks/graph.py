@@ -9,7 +9,6 @@
 | opaque | whatever it reads | |
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,9 +75,6 @@ class Graph:
             for value in dict.fromkeys(filter(None, node.inputs)):
                 readers.setdefault(value, []).append(node)
         return readers
-
-    def uses(self) -> Counter[Value]:
-        return Counter({value: len(nodes) for value, nodes in self.readers().items()}) + Counter(self.outputs)
 
     def drop_unused(self) -> None:
         needed, kept = set(self.outputs), []

@@ -45,7 +45,7 @@ def lower(graph: Graph) -> Steps:
 
 class _Lowering:
     def __init__(self, graph: Graph) -> None:
-        self.steps, self._graph, self._uses = Steps(), graph, graph.uses()
+        self.steps, self._graph, self._readers = Steps(), graph, graph.readers()
         self._buffers = 0
         self._pending: dict[Value, Pending] = {}
         self._stored: dict[tuple[Value, Order, str], int] = {}
@@ -117,8 +117,10 @@ class _Lowering:
         return _in_order(node.output) if is_last or not main else self._pending[main].order()
 
     def _keep(self, value: Value, pending: Pending) -> None:
-        """What several nodes read is computed once."""
-        is_shared = self._uses[value] > 1 and not pending.is_view
+        """What several nodes read is computed once, unless each takes a part, as in a split."""
+        size, readers = math.prod(value.shape), self._readers.get(value, [])
+        read = sum(min(size, math.prod(each.output.shape)) if each.op == "view" else size for each in readers)
+        is_shared = read + size * (value in self._graph.outputs) > size and not pending.is_view
         self._pending[value] = self._store(pending, pending.order()) if is_shared else pending
 
     def _opaque(self, node: Node) -> None:

@@ -12,6 +12,7 @@ from autotune.language.network.formula import OPERANDS, Formula, spell
 from autotune.language.reference import Array
 from autotune.language.task import Task, task_of
 from autotune.networks.activations import IDENTITY
+from autotune.networks.products import channels_last
 from autotune.spec.integers import dense_strides
 
 Order = tuple[int, ...]  # axes, the outermost in memory first
@@ -73,8 +74,10 @@ class Pending:
             return [axis for axis, stride in enumerate(view.strides) if stride]
 
         view = max(self.views, key=lambda each: math.prod(each.shape[axis] for axis in moving(each)))
-        by_stride = iter(sorted(moving(view), key=lambda axis: -abs(view.strides[axis])))
-        return tuple(next(by_stride) if stride else axis for axis, stride in enumerate(view.strides))
+        by_stride = sorted(moving(view), key=lambda axis: -abs(view.strides[axis]))
+        if len(self.shape) == 4 and by_stride == [axis for axis in channels_last(4) if axis in by_stride]:
+            return channels_last(4)  # also for a single pixel, which may be resized next
+        return tuple(by_stride.pop(0) if stride else axis for axis, stride in enumerate(view.strides))
 
     def task(self, order: Order) -> tuple[Task, list[int]]:
         """The task that stores it in that order, and the buffers that it reads."""

@@ -15,9 +15,11 @@ class ModelTasks(NamedTuple):
     passed_over: dict[str, list[str]]  # the nodes of each unsupported operator
 
 
-def model_tasks(model: PathLike, shapes: Shapes | None = None, dtype: str | None = None) -> ModelTasks:
+def model_tasks(
+    model: PathLike, shapes: Shapes | None = None, dtype: str | None = None, residual_fusion: bool = True
+) -> ModelTasks:
     reading = read_model(model, shapes, dtype)
-    fuse(reading.graph)
+    fuse(reading.graph, residual_fusion)
     passed_over: dict[str, list[str]] = {}
     for what, node in reading.passed_over:
         passed_over.setdefault(what, []).append(node)

@@ -1,6 +1,7 @@
 """Runs the layers that a compiled graph calls by number."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from autotune.language.task import Task
+from autotune.measure.local import usable_cores
 from autotune.networks.graph import Node
 from autotune.networks.products import channels_last, product_task
 from autotune.networks.torch.weights import Weights
@@ -16,7 +18,10 @@ from autotune.ops.arrays import Kind, kind_of
 from autotune.ops.arrays.base import CAPTURE_ADVICE
 from autotune.ops.constant import Constant
 from autotune.ops.runner import Runner, runner_for
+from autotune.runtime.base import Device
+from autotune.runtime.targets import Target, open_device
 from autotune.spec.errors import AutotuneError
+from autotune.spec.program import Program
 
 _MOST_BOUND = 4096  # pairs of a layer and a shape
 
@@ -36,6 +41,10 @@ def _result_shape(x: Any, geometry: Sequence[int]) -> tuple[int, ...]:
     return x.shape[0], *((side - reach) // stride + 1 for side, stride, reach in sides), geometry[0]
 
 
+def _task(product: Node, x: Sequence[int]) -> Task:
+    return product_task(product, x, product.inputs[1].shape, product.output.dtype)
+
+
 class Placed(NamedTuple):
     product: Node
     device: Any
@@ -53,19 +62,38 @@ class Layers:
         self._products, self._weights, self._target = products, weights, target
         self._logs: dispatch.Scopes | None = None
         self._bound: dict[object, _Bound] = {}
+        self._programs: dict[Task, Program] = {}
 
     def around(self, graph: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         """Calls the graph, whose layers then find their weights."""
         if self._logs is None:
-            # A run under collect() is there to be tuned, so the logs of a later one count.
-            self._bound.clear()
-            self._logs = None if dispatch.scopes()[0].collectors else dispatch.scopes()
+            self._bind_all()
         constants = self._weights.current(arguments, self._constants)
         token = _running.set((self, constants))
         try:
             return graph(*arguments)
         finally:
             _running.reset(token)
+
+    def _bind_all(self) -> None:
+        """A run under collect() is there to be tuned, so the logs of a later one count."""
+        self._bound.clear()
+        self._programs.clear()
+        self._logs = None if dispatch.scopes()[0].collectors else dispatch.scopes()
+        programs = set()
+        for product, where in self._products:
+            if where.type == "cuda" and all(isinstance(length, int) for length in product.inputs[0].shape):
+                device = open_device(Target("cuda", where.index))
+                programs.add((device, self._program(_task(product, product.inputs[0].shape), device)))
+        with ThreadPoolExecutor(usable_cores()) as threads:  # else they would compile one by one, as they are called
+            list(threads.map(lambda pair: runner_for(*pair), programs))
+
+    def _program(self, task: Task, device: Device) -> Program:
+        if task not in self._programs:
+            with dispatch.with_logs_of(self._logs or dispatch.scopes()):
+                _, candidate = dispatch.choose(task, device.info, self._target or device.info.kind)
+            self._programs[task] = candidate.plan.program()
+        return self._programs[task]
 
     def _constants(self) -> list[tuple[Constant | None, Any]]:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -92,14 +120,11 @@ class Layers:
 
     def _bind(self, number: int, geometry: list[int], x: Any) -> _Bound:
         product, kind = self._products[number].product, kind_of(x)
-        shape = (x.shape[0], x.shape[-1], *x.shape[1:-1])
-        task = product_task(product, shape, product.inputs[1].shape, product.output.dtype)
-        device = kind.device(x.device, self._target)
-        with dispatch.with_logs_of(self._logs or dispatch.scopes()):
-            _, candidate = dispatch.choose(task, device.info, self._target or device.info.kind)
+        task, device = _task(product, (x.shape[0], x.shape[-1], *x.shape[1:-1])), kind.device(x.device, self._target)
         if len(self._bound) >= _MOST_BOUND:
             self._bound.clear()
-        bound = _Bound(task, runner_for(device, candidate.plan.program()), kind, _result_shape(x, geometry))
+            self._programs.clear()
+        bound = _Bound(task, runner_for(device, self._program(task, device)), kind, _result_shape(x, geometry))
         return self._bound.setdefault((number, x.shape), bound)
 
 

@@ -10,6 +10,7 @@ import onnx
 import pytest
 from helpers import CPU
 from onnx import numpy_helper
+from packaging.version import Version
 
 import autotune
 from autotune.language.reference import evaluate
@@ -24,6 +25,8 @@ LIMITS = (
     r" (on|to) (u?int|bool|float[468])|on an empty tensor|is empty|in 3 dimensions|in training mode|further outputs"
     r"|cubic|antialiasing|tf_crop_and_resize|of unknown rank"
 )
+# Earlier releases expect a result that ONNX Runtime and PyTorch do not give.
+CORRECTED_IN = {"test_resize_downsample_scales_linear_align_corners": "1.24"}
 SETTINGS_ONLY = ("Dropout", "Pad", "Resize", "Upsample")  # their further inputs are attributes in all but name
 
 
@@ -33,7 +36,8 @@ def cases(op):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         everything = cases_module._NodeTestCases or cases_module.collect_testcases()
-    return [each for each in everything if [node.op_type for node in each.model.graph.node] == [op]]
+    own = (each for each in everything if [node.op_type for node in each.model.graph.node] == [op])
+    return [each for each in own if Version(onnx.__version__) >= Version(CORRECTED_IN.get(each.name, "0"))]
 
 
 def prepared(case):

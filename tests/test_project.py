@@ -35,6 +35,8 @@ def test_example(example, tmp_path):
         pytest.skip("it runs with the GPU tests")
     if "import torch" in example.read_text():
         pytest.importorskip("torch")
+    if "huggingface_hub" in example.read_text():
+        pytest.importorskip("huggingface_hub")
     done = subprocess.run([sys.executable, example, "--trials", "1"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "matches" in done.stdout

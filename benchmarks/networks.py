@@ -138,14 +138,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=list(FRONT_ENDS))
-    parser.add_argument("--trials", type=int, default=48)
-    parser.add_argument("--time-budget", default="2m", help="for each network")
+    parser.add_argument("--trials", type=int, default=32)
+    parser.add_argument("--time-budget", help="for each network")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     log, spawn = options.folder / "networks.log", multiprocessing.get_context("spawn")
+    start = time.monotonic()
     processes = {name: ProcessPoolExecutor(1, spawn) for name in options.names}
     preparing = {name: process.submit(prepare, name, options.folder) for name, process in processes.items()}
     tasks = {name: future.result() for name, future in preparing.items() if not failed(name, future)}
+    print(f"Compiled in {time.monotonic() - start:.0f} s", flush=True)
     for name, counts in tasks.items():
         start = time.monotonic()
         autotune.tune(counts, "cuda", options.trials, log, time_budget=options.time_budget, progress=False)

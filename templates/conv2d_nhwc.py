@@ -4,6 +4,6 @@ On the `cpu`, `simt` and `small_batch` cores the `vector` knob (1, 2, 4, 8, 16) 
 factor of loads, arithmetic and stores; 1 is the scalar kernel. Tensor cores fix their own widths.
 """
 
-from autotune.schedule.cores import CPU, MMA, SIMT, SMALL_BATCH, WGMMA, schedule_for
+from autotune.schedule.cores import CORES, schedule_for
 
-SCHEDULES = [schedule_for("conv2d_nhwc", "conv2d", core) for core in (WGMMA, MMA, SIMT, CPU, SMALL_BATCH)]
+SCHEDULES = [schedule_for("conv2d_nhwc", "conv2d", core) for core in CORES]

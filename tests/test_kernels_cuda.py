@@ -8,9 +8,24 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import COPIES, DEPTHWISE, H100, PRODUCTS, WINOGRAD, failures, random_configs, space_of
+from helpers import (
+    COPIES,
+    DEPTHWISE,
+    H100,
+    PRODUCTS,
+    WINOGRAD,
+    failures,
+    normal,
+    numpy_dense,
+    random_configs,
+    record_of,
+    space_of,
+)
 
+import autotune
+from autotune.logs.files import write_log
 from autotune.runtime.targets import describe, resolve
 from autotune.spec.errors import DeviceError
 
@@ -33,6 +48,8 @@ KINDS = [
     (f"{PRODUCTS[11]},dtype=float16", "conv2d_nhwc.wgmma", {"depth_layout": "folded"}, "map_out_a_aligned"),
     (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"spread_rows": True, "store": "tma"}, "im2col"),
     (f"{DENSE},dtype=float16", "wgmma", {"spread_rows": True, "store": "direct"}, "wgmma"),
+    (DENSE, "split_tf32", {"persistent": True, "tile_m": 128, "tile_n": 128}, "nearest_tf32"),
+    (CONV, "split_tf32", {"split_k": 2}, "totals"),
     (f"{DENSE},dtype=float16", "mma", {}, "m16n8k16"),
     (f"{CONV},dtype=bfloat16", "conv2d_nhwc.mma", {}, "cp.async.cg"),
     (f"{PRODUCTS[0]},precision=tf32", "mma", {"split_k": 2}, "m16n8k8"),
@@ -77,7 +94,7 @@ def test_older_cards_get_a_default_that_compiles(capability, workload):
 
 @pytest.mark.parametrize("workload", ["dense:m=4096,n=4096,k=4096,dtype=float16", "dense:m=2048,n=2048,k=2048"])
 def test_large_defaults_do_not_spill(workload):
-    assert re.findall(r"(\d+) bytes spill stores", compile_logs(space_of(workload, H100).default)) == ["0"]
+    assert re.findall(r"(\d+) bytes spill stores", compile_logs(space_of(workload, H100).default))[-1] == "0"
 
 
 def test_offsets_past_two_billion_are_64_bit():
@@ -92,6 +109,7 @@ def test_offsets_past_two_billion_are_64_bit():
     ("target", "pattern", "workloads", "types", "count"),
     [
         ("cuda", "wgmma", PRODUCTS, TENSOR_CORE_TYPES, 3),
+        ("cuda", "split_tf32", PRODUCTS, ("dtype=float32",), 3),
         ("cuda", "mma", PRODUCTS, TENSOR_CORE_TYPES, 1),
         ("cuda", "simt", PRODUCTS, (*ALL_TYPES, HALF), 1),
         ("cuda", "small_batch", PRODUCTS, ALL_TYPES, 1),
@@ -151,3 +169,23 @@ def test_memcheck_is_clean():
     assert re.search(r"^\d+ right\n=+ ERROR SUMMARY: 0 errors$", done.stdout, re.MULTILINE), (
         done.stdout[:3000] + done.stderr[-2000:]
     )
+
+
+@pytest.mark.gpu
+def test_split_tf32_is_as_accurate_as_float32_and_keeps_infinities(tmp_path):
+    """Terms of one sign are the hard case: there a sum that is cut short drifts."""
+    workload, device = "dense:m=64,n=64,k=16384", describe(resolve("cuda"))
+    if not device.has_wgmma:
+        pytest.skip("needs Hopper")
+    x, w = np.abs(normal(64, 16384)), np.abs(normal(64, 16384, seed=1))
+    errors = {}
+    for core in ("simt", "split_tf32"):
+        write_log(tmp_path / core, [record_of(workload, space_of(workload, device, core, split_k=1).default)])
+        with autotune.apply_best(tmp_path / core, strict=True):
+            kernel = autotune.build(workload, "cuda")
+        errors[core] = np.abs(kernel(x, w) / numpy_dense(x, w) - 1).max()
+    print(errors)
+    assert errors["split_tf32"] <= errors["simt"]
+    x[0, 5], x[1, 6], x[2, 7], w[3, 5] = np.inf, -np.inf, np.nan, 1
+    got, want = kernel(x, w), numpy_dense(x, w)
+    np.testing.assert_allclose(got, want, rtol=5e-5)

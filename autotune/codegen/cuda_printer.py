@@ -124,6 +124,8 @@ class CudaPrinter(Printer):
             return f"({args[0]} {COMPARISONS[op]} {args[1]} ? 1.0f : 0.0f)"
         elif op == "where":
             return "({} != 0.0f ? {} : {})".format(*args)
+        elif op == "nearest_tf32":
+            function = self._intrinsic(ptx.NEAREST_TF32)
         else:
             function = _FUNCTIONS.get(op) or self._intrinsic(ptx.extremum(op, self.device.has_mma))
         return f"{function}({', '.join(args)})"

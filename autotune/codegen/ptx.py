@@ -69,6 +69,12 @@ FMA_HALF2 = function(
     'unsigned r; asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r;',
     returns="unsigned",
 )
+NEAREST_TF32 = function(
+    "nearest_tf32",
+    "float a",
+    'unsigned r; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r) : "f"(a)); return __uint_as_float(r & 0xffffe000u);',
+    returns="float",
+)
 FROM_LANE_ACROSS = function(
     "from_lane_across", "float value, int gap", "return __shfl_xor_sync(~0u, value, gap);", returns="float"
 )

@@ -1,16 +1,18 @@
 """Rewrites a contraction so that it reads a copy of an operand, made by an earlier stage."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal
 
 from autotune.codegen.contraction.problem import Contraction, Operand
-from autotune.language.expr import Access, Axis, Expr, Tensor, as_expr, compute, substitute, volume
+from autotune.language.expr import Access, Axis, Expr, Tensor, as_expr, call, compute, substitute, volume
 from autotune.language.linear import linear_indices
 from autotune.spec.integers import ceil_div, round_up
 
 Side = Literal["a", "b"]
+
+_LARGEST_SPLIT = 3.4e38  # its high part is still finite
 
 
 def _flat(axes: Sequence[Axis]) -> Expr:
@@ -80,12 +82,43 @@ def with_aligned_depth(problem: Contraction, multiple: int, kept: int) -> Contra
     sides: tuple[Side, ...] = ("a", "b")
     for side in sides:
         operand: Operand = getattr(problem, side)
-        access = _copy_with_inner(f"{problem.output.name}_{side}_aligned", operand.access, merged, inner)
+        element = partial(_at, axes=merged, position=inner)
+        access = _copy_with_inner(f"{problem.output.name}_{side}_aligned", operand.access, merged, inner, element)
         problem = _with(problem, side, Operand(access, operand.axes, (*outer, inner)))
     return problem
 
 
-def _copy_with_inner(name: str, access: Access, merged: tuple[Axis, ...], inner: Axis) -> Access:
+@lru_cache(maxsize=256)
+def with_split_operands(problem: Contraction) -> Contraction:
+    """Each float32 as a high and a low TF32 part, so that a times b is low * high + high * low + high * high.
+
+    The three terms lie one after another along the last depth axis. An infinity is left out of the first two, where
+    a low part of zero, or of the other sign, would turn it into NaN.
+    """
+    *outer, last = problem.a.depth
+    width = round_up(last.extent, 8)
+    inner = Axis(3 * width, "k")
+
+    def part(low_term: int, access: Access) -> Expr:
+        value, term = _at(access, (last,), inner % width), inner // width
+        high = call("nearest_tf32", value)
+        own = call("where", call("equal", term, low_term), value - high, high)
+        return call("where", abs(value) < _LARGEST_SPLIT, own, call("where", term < 2, 0.0, value))
+
+    sides: tuple[Side, ...] = ("a", "b")
+    for low_term, side in enumerate(sides):
+        operand: Operand = getattr(problem, side)
+        name = f"{problem.output.name}_{side}_parts"
+        access = _copy_with_inner(name, operand.access, (last,), inner, partial(part, low_term))
+        is_turned = len(access.indices) > 1 and last not in operand.access.indices[-1].free_axes
+        turned_axis = len(access.indices) - 2 if is_turned else None
+        problem = _with(problem, side, Operand(access, operand.axes, (*outer, inner)), turned_axis)
+    return problem
+
+
+def _copy_with_inner(
+    name: str, access: Access, merged: tuple[Axis, ...], inner: Axis, element: Callable[[Access], Expr]
+) -> Access:
     """A dimension that no merged axis indexes is copied as it is. One that is gives way to its other axes."""
     dims: list[tuple[Axis, Expr]] = []  # each axis of the copy, and what indexes it afterwards
     source: list[Expr] = []
@@ -97,6 +130,6 @@ def _copy_with_inner(name: str, access: Access, merged: tuple[Axis, ...], inner:
             dims.append((Axis(extent), index))
             source.append(dims[-1][0])
     axes, indices = zip(*dims, (inner, inner), strict=True)
-    body = _at(access.tensor[tuple(source)], merged, inner)
+    body = element(access.tensor[tuple(source)])
     copy = Tensor(name, tuple(axis.extent for axis in axes), access.tensor.dtype, axes, body)
     return copy[indices]

@@ -119,30 +119,49 @@ class SpecializedWarps:
                     target = ring.pointer(stage * s.boxes + box, within)
                     b.emit(ring.view.copy("multicast" if ring.sharers > 1 else "load", ring.map, at, target, full))
 
-    def _consume(self, group: Index, output: GroupOutput) -> None:
+    def _multiply(self, group: Index, done: Index, first: Index, steps: Index) -> ir.Memory:
+        """The sums over some of a tile's steps."""
         b, s, (a, right) = self._b, self._s, self._rings
         blocks, per_block = s.group_rows // 64, s.tile_n // 2
         multiply = hopper.wgmma(s.problem.a.tensor.dtype, s.tile_n, s.swizzle)
+        sums = b.registers("sums", ir.FLOAT, blocks * per_block, zeroed=True)
+        with b.loop("step", steps, unroll=1) as step:
+            count = done * s.steps + first + step
+            stage = b.index("stage", count % s.stages)
+            b.emit(hopper.AWAIT_BARRIER(self._full.pointer(stage), count // s.stages % 2))
+            b.emit(hopper.WGMMA_FENCE())
+            for part in b.unrolled("part", s.boxes * s.swizzle // 32):
+                slot, skip = stage * s.boxes + part // (s.swizzle // 32), part % (s.swizzle // 32) * 32
+                for i in b.unrolled("i", blocks):
+                    left = a.pointer(slot, group * s.used_rows + i * 64)
+                    b.emit(multiply(sums.pointer(i * per_block), left, right.pointer(slot, as_index(0)), skip))
+            b.emit(hopper.WGMMA_COMMIT())
+            if self._reuses_stages and s.steps > 1:
+                b.emit(hopper.WGMMA_AWAIT_PREVIOUS())
+                with b.when(below(0, first + step)):
+                    self._release(count + s.stages - 1)
+        b.emit(hopper.WGMMA_AWAIT_ALL(sums.pointer(), sums.size))
+        return sums
+
+    def _multiply_in_chains(self, group: Index, done: Index) -> ir.Memory:
+        b, s = self._b, self._s
+        totals = b.registers("totals", ir.FLOAT, s.group_rows * s.tile_n // 128, zeroed=True)
+        with b.loop("chain", (self._steps + s.chain - 1) // s.chain, unroll=1) as chain:
+            first = chain * s.chain
+            sums = self._multiply(group, done, first, minimum(self._steps - first, s.chain))
+            for i in b.unrolled("i", sums.size):
+                b.assign(totals[i], ir.apply("add", totals[i], sums[i]))
+        return totals
+
+    def _consume(self, group: Index, output: GroupOutput) -> None:
+        b, s = self._b, self._s
         b.await_inputs()
         for done, tile in self._tiles():
             finish = output.begin(group, tile, done)
-            sums = b.registers("sums", ir.FLOAT, blocks * per_block, zeroed=True)
-            with b.loop("step", self._steps, unroll=1) as step:
-                count = done * s.steps + step
-                stage = b.index("stage", count % s.stages)
-                b.emit(hopper.AWAIT_BARRIER(self._full.pointer(stage), count // s.stages % 2))
-                b.emit(hopper.WGMMA_FENCE())
-                for part in b.unrolled("part", s.boxes * s.swizzle // 32):
-                    slot, skip = stage * s.boxes + part // (s.swizzle // 32), part % (s.swizzle // 32) * 32
-                    for i in b.unrolled("i", blocks):
-                        left = a.pointer(slot, group * s.used_rows + i * 64)
-                        b.emit(multiply(sums.pointer(i * per_block), left, right.pointer(slot, as_index(0)), skip))
-                b.emit(hopper.WGMMA_COMMIT())
-                if self._reuses_stages and s.steps > 1:
-                    b.emit(hopper.WGMMA_AWAIT_PREVIOUS())
-                    with b.when(below(0, step)):
-                        self._release(count + s.stages - 1)
-            b.emit(hopper.WGMMA_AWAIT_ALL(sums.pointer(), sums.size))
+            if 0 < s.chain < s.steps:
+                sums = self._multiply_in_chains(group, done)
+            else:
+                sums = self._multiply(group, done, as_index(0), self._steps)
             if s.persistent:
                 self._release(done * s.steps + s.steps - 1 + s.stages)
             b.release_next_kernel("end")

@@ -50,7 +50,7 @@ class Wgmma(WgmmaShape):
             blocks=tiles * self.cluster,
             threads=self.threads,
             shared_bytes=self.layout.end,
-            registers=34 + self.group_rows * self.tile_n // 128,
+            registers=34 + self.group_rows * self.tile_n // 128 * (2 if self.chain else 1),
             math_cycles=boxes * self.swizzle / 32 * self.tile_m / 64 * instruction + self.steps * 20 + outputs / 24,
             cache_bytes=loaded * (1.5 if self.swizzle < 64 else 1)
             + stored * (1 if self.tma_store else 2.5) / self.splits

@@ -56,6 +56,7 @@ class WgmmaShape:
     tma_store: bool
     prefetch: int  # steps fetched into L2 while the kernel ahead still runs
     band: int
+    chain: int = 0  # if not zero, the steps after which plain additions take over the tensor cores' sums
 
     @property
     def output(self) -> Tensor:

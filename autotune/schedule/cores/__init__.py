@@ -5,6 +5,9 @@ from autotune.schedule.cores.cpu import CPU
 from autotune.schedule.cores.mma import MMA
 from autotune.schedule.cores.simt import SIMT
 from autotune.schedule.cores.small_batch import SMALL_BATCH
+from autotune.schedule.cores.split_tf32 import SPLIT_TF32
 from autotune.schedule.cores.wgmma import WGMMA
 
-__all__ = ["CPU", "MMA", "SIMT", "SMALL_BATCH", "WGMMA", "Core", "schedule_for"]
+CORES = (WGMMA, SPLIT_TF32, MMA, SIMT, CPU, SMALL_BATCH)
+
+__all__ = ["CORES", "CPU", "MMA", "SIMT", "WGMMA", "Core", "schedule_for"]

@@ -35,7 +35,8 @@ def _fewest_rows(setting: Setting, rows: int, groups: int, width: int, pair_m: i
     return next(useful, rows)
 
 
-def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
+def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
+    """With `chain_bytes`, tensor cores sum about that much depth at a time, which takes twice the registers."""
     problem, device = common.choose_depth_layout(setting.problem, knobs, _has_views), setting.device
     inner_bytes = problem.a.depth[-1].extent * problem.a.size
     swizzle = knobs.choice("swizzle", covering((32, 64, 128), inner_bytes) if inner_bytes % 128 else (128,))
@@ -45,7 +46,7 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
 
     tile_m = knobs.choice("tile_m", covering((64, 128, 192, 256), problem.m))
     groups = tile_m // knobs.choice("group_rows", (64, 128) if tile_m % 128 == 0 else (64,))
-    room = (register_limit(groups * 128 + 32) - 34) * 128 * groups // tile_m
+    room = (register_limit(groups * 128 + 32) - 34) * 128 * groups // tile_m // (2 if chain_bytes else 1)
     tile_n = knobs.choice("tile_n", covering([width for width in _WIDTHS if width <= room], problem.n))
     tiles = setting.tiles(tile_m, tile_n)
 
@@ -64,7 +65,7 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
 
     steps = ceil_div(steps, splits)
     fitting = device.shared_bytes // (boxes * swizzle * (min(groups * used_rows, problem.m) + tile_n))
-    stages = knobs.choice(
+    ring = knobs.choice(
         "stages", [n for n in _STAGES if min(2, steps) <= n <= min(fitting, steps * (1 + 3 * persistent))]
     )
     tma_store = knobs.choice("store", ("tma", "direct") if tma.output_view(problem) else ("direct",)) == "tma"
@@ -77,7 +78,7 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
         boxes=boxes,
         groups=groups,
         used_rows=used_rows,
-        stages=stages,
+        stages=ring,
         splits=splits,
         pair_m=pair_m,
         pair_n=pair_n,
@@ -85,11 +86,12 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
         tma_store=tma_store,
         prefetch=prefetch,
         band=common.choose_band(setting, knobs, groups * used_rows, tile_n),
+        chain=ceil_div(chain_bytes, boxes * swizzle),
     )
     return [*common.packing_stages(problem, device), core]
 
 
-def _suggest(setting: Setting) -> Iterator[Config]:
+def suggest(setting: Setting) -> Iterator[Config]:
     tiles = (
         (64, 32),
         (64, 64),
@@ -116,4 +118,4 @@ def _suggest(setting: Setting) -> Iterator[Config]:
         yield from ({**base, "split_k": split, "stages": int(200 / stage_kib)} for split in (2, 4, 8))
 
 
-WGMMA = Core("wgmma", lambda setting: setting.device.has_wgmma and setting.suits_tensor_cores, _stages, _suggest)
+WGMMA = Core("wgmma", lambda setting: setting.device.has_wgmma and setting.suits_tensor_cores, stages, suggest)

@@ -13,7 +13,7 @@ from autotune.codegen.rows import Rows, row_shape
 from autotune.language.expr import Axis, Call, Const, Reduce, Tensor, accesses, reductions, substitute, volume
 from autotune.language.linear import address, linear_indices
 from autotune.language.tables import table_factor
-from autotune.schedule.cores import CPU, MMA, SIMT, SMALL_BATCH, WGMMA
+from autotune.schedule.cores import CORES
 from autotune.schedule.cores.common import VECTORS, Setting
 from autotune.schedule.knobs import Config, Knobs, covering
 from autotune.schedule.sketch import forms
@@ -54,7 +54,7 @@ def tile_contraction(draft: Draft) -> Iterator[Draft]:
     """Tiles for blocks, threads and registers, with operands cached, on each core that the device has for it."""
     if problem := _contraction(draft):
         setting = Setting(problem, draft.device, draft.definition.precision)
-        cores = [core for core in (WGMMA, MMA, SIMT, CPU, SMALL_BATCH) if core.applies(setting)]
+        cores = [core for core in CORES if core.applies(setting)]
         chosen = {part.kind for part in draft.parts}
         # Later contractions follow the first one's core, or the sketches would multiply.
         for core in [core for core in cores if core.name in chosen][:1] or cores:

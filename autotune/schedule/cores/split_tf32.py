@@ -1,0 +1,34 @@
+"""Knobs of the split_tf32 core: float32 accuracy on wgmma, as three TF32 products."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from autotune.codegen.contraction.packing import with_split_operands
+from autotune.codegen.plan import Stage
+from autotune.schedule.cores import wgmma
+from autotune.schedule.cores.common import Core, Setting
+from autotune.schedule.knobs import Config, Knobs
+
+_LEAST_SIDE = 16  # below it, writing the parts takes longer than the product does without them
+_MOST_OPERAND_BYTES = 1 << 29  # the parts take three times as much
+# Tensor cores cut a sum short rather than round it, so its error would grow with the depth, not with its root.
+_CHAIN_BYTES = 512
+
+
+def _applies(setting: Setting) -> bool:
+    problem = setting.problem
+    is_float32 = problem.a.tensor.dtype == problem.b.tensor.dtype == "float32" and not setting.precision
+    fits = problem.a.tensor.nbytes + problem.b.tensor.nbytes <= _MOST_OPERAND_BYTES
+    return setting.device.has_wgmma and is_float32 and fits and min(problem.m, problem.n) > _LEAST_SIDE
+
+
+def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
+    return wgmma.stages(replace(setting, problem=with_split_operands(setting.problem)), knobs, _CHAIN_BYTES)
+
+
+def _suggest(setting: Setting) -> Iterator[Config]:
+    configs = wgmma.suggest(replace(setting, problem=with_split_operands(setting.problem)))
+    return ({**config, "group_rows": 64} for config in configs if int(config["tile_n"]) <= 128)
+
+
+SPLIT_TF32 = Core("split_tf32", _applies, _stages, _suggest)

@@ -1,0 +1,185 @@
+"""Random workloads of every built-in operator, with awkward sizes as well as aligned ones."""
+
+import math
+import random
+from contextlib import suppress
+
+from autotune import Task, WorkloadError
+from autotune.language.keys import joined
+from autotune.language.network.reduce import NORMALISATIONS, REDUCTIONS
+from autotune.language.tail import ACTIVATIONS
+from autotune.spec.dtypes import FLOATS, SIZES
+from autotune.spec.integers import dense_strides
+
+PRODUCT_TYPES = (*(f"dtype={dtype}" for dtype in (*FLOATS, "float16")), "precision=tf32", "dtype=fp16,precision=half")
+EQUATIONS = (
+    *("ij,jk>ik", "ji,jk>ik", "ji,kj>ki", "bij,bjk>bik", "bhqd,bhkd>bhqk", "bqhd,bkhd>bhqk", "bij,jk>kbi", "ij,j>i"),
+    *("i,ij>j", "i,j>ij", "ij,ij>i", "ij,ij>", "ijk,kjl>il", "ij,jk,kl>il", "ijk>kj", "ii>i", "ij>ji", "ij,ji>ij"),
+)
+FORMULAS = (
+    *("a", "a/gelu", "a/b/add/relu", "a/b/sigmoid/mul", "a/b/div", "a/sqrt/b/log/sub", "a/b/pow", "a/0.1/leaky"),
+    *("a/b/mul/c/add/hardswish", "a/b/maximum/c/minimum", "a/softplus/tanh/a/mul", "a/sin/b/cos/mul", "a/abs/exp"),
+)
+# The most flops and bytes, for a workload that is small and for one that is large. They keep the reference cheap.
+LIMITS = {False: (6e7, 3e6), True: (5e9, 3e7)}
+
+
+class _Draw:
+    """Each public method gives a workload string, which need not be valid."""
+
+    def __init__(self, rng: random.Random, is_large: bool) -> None:
+        self._rng, self._is_large = rng, is_large
+        self._is_aligned = rng.random() < 0.5
+
+    def _one_of(self, *options):
+        return self._rng.choice(options)
+
+    def _size(self, small: int, large: int | None = None) -> int:
+        most = (large or small) if self._is_large else small
+        size = round(math.exp(self._rng.uniform(math.log(most / 8 if self._is_large else 1), math.log(most))))
+        if self._is_aligned or self._rng.random() < 0.3:
+            unit = self._rng.choice([unit for unit in (1, 4, 8, 8, 16, 32, 64, 128) if unit <= max(1, most // 3)])
+            size = math.ceil(size / unit) * unit
+        return max(1, size)
+
+    def _shape(self, rank: int) -> list[int]:
+        """Of about as many elements whatever the rank."""
+        shape = [self._size(round(3e5 ** (1 / rank)), round(2e7 ** (1 / rank))) for _ in range(rank)]
+        shape[self._rng.randrange(rank)] = self._size(300, 1000)
+        return shape
+
+    def _tail(self) -> str:
+        keys = {
+            "weight": self._one_of("constant", "variable"),
+            "bias": self._one_of("true", "false"),
+            "act": self._one_of(*["none"] * 6, *ACTIVATIONS),
+            "residual": self._one_of("none", "none", "add", "mul"),
+            "post": self._one_of(*["none"] * 14, *ACTIVATIONS),
+        }
+        return ",".join([self._one_of(*PRODUCT_TYPES), *(f"{key}={value}" for key, value in keys.items())])
+
+    def _dtype(self) -> str:
+        return f"dtype={self._one_of(*FLOATS)}"
+
+    def _image(self) -> str:
+        return f"n={self._one_of(1, 1, 2, 3, 8)},h={self._size(30, 90)},w={self._size(30, 90)}"
+
+    def _window(self) -> str:
+        if self._rng.random() < 0.3:  # what Winograd takes
+            return f"kernel=3,pad={self._one_of(0, 1, 1, 2, '0x0x1x1', '2x0x1x1')}"
+        kernel = self._one_of(1, 1, 2, 3, 3, 5, 7, "1x7", "7x1", "3x2", "1x3")
+        pad = self._one_of(0, 1, "same", "same", joined(self._rng.choices(range(4), k=self._one_of(2, 4))))
+        stride, dilation = self._one_of(1, 1, 1, 2, 2, 3, "2x1", "1x4"), self._one_of(1, 1, 1, 1, 2, "2x3")
+        return f"kernel={kernel},stride={stride},pad={pad},dilation={dilation}"
+
+    def dense(self) -> str:
+        if self._rng.random() < 0.35:  # few tiles and a long sum, for split-K
+            m, n, k = self._size(70, 130), self._size(200, 1500), self._size(4000, 9000)
+        else:
+            m, n, k = self._size(400, 4000), self._size(400, 3000), self._size(600, 700)
+        return f"dense:m={m},n={n},k={k},{self._tail()}"
+
+    def batch_matmul(self) -> str:
+        sizes = f"b={self._size(12, 40)},m={self._size(150, 500)},n={self._size(150, 500)},k={self._size(300, 500)}"
+        return f"batch_matmul:{sizes},{self._tail()}"
+
+    def _conv2d(self, ci: int, co: int, groups: int) -> str:
+        channels = f"ci={ci * groups},co={co * groups},groups={groups}"
+        return f"conv2d:{self._image()},{channels},{self._window()},{self._tail()}"
+
+    def conv2d(self) -> str:
+        return self._conv2d(self._one_of(3, *[self._size(150, 300)] * 7), self._size(150, 400), 1)
+
+    def grouped(self) -> str:
+        return self._conv2d(self._size(50, 100), self._size(50, 100), self._one_of(2, 3, 4, 8))
+
+    def depthwise(self) -> str:
+        return self._conv2d(1, self._one_of(1, 1, 1, 2, 3), self._size(130, 500))
+
+    def _strides(self, shape: list[int]) -> list[int]:
+        """Of a view that may be transposed, sliced, reversed or broadcast."""
+        order = list(range(len(shape)))
+        if self._rng.random() < 0.5:
+            self._rng.shuffle(order)
+        steps = [self._one_of(1, 1, 1, 1, 1, 2, -1, 0) for _ in shape]
+        stored = dense_strides([shape[a] * abs(steps[a]) + self._one_of(0, 0, 1, 8) or 1 for a in order])
+        return [step * stored[order.index(axis)] for axis, step in enumerate(steps)]
+
+    def contiguous(self) -> str:
+        shape = self._shape(rank := self._one_of(1, 2, 2, 3, 3, 4, 4, 5, 6))
+        permuted = f"perm={joined(self._rng.sample(range(rank), rank))}"
+        strided = f"strides={joined(self._strides(shape))},offset={self._one_of(0, 0, 1, 3)}"
+        return f"contiguous:shape={joined(shape)},{self._one_of(permuted, strided)},dtype={self._one_of(*SIZES)}"
+
+    def einsum(self) -> str:
+        terms, out = self._one_of(*EQUATIONS).split(">")
+        letters = sorted(set(terms) - {","})
+        operands = [f"{name}={term}" for name, term in zip("abc", terms.split(","), strict=False)]
+        most = (60, 200) if len(letters) > 3 else (300, 1500)
+        sizes = [f"{letter}={self._size(*most)}" for letter in letters]
+        return f"einsum:{','.join(operands + sizes)},out={out},{self._dtype()}"
+
+    def elementwise(self) -> str:
+        shape, formula = self._shape(self._one_of(1, 2, 3, 4)), self._one_of(*FORMULAS)
+        views = {name: self._strides(shape) for name in "abc" if name in formula.split("/")}
+        offsets = [
+            self._one_of(0, 0, 5) - sum(min(0, step * (length - 1)) for step, length in zip(view, shape, strict=True))
+            for view in views.values()
+        ]
+        keys = ",".join(
+            f"{key}={joined(value)}" for key, value in {"shape": shape, "offsets": offsets, **views}.items()
+        )
+        return f"net.elementwise:formula={formula},{keys},source={self._one_of(*FLOATS)},{self._dtype()}"
+
+    def pool(self) -> str:
+        kind = f"kind={self._one_of('max', 'mean', 'mean_padded')},ceil={self._one_of('true', 'false')}"
+        return f"net.pool:{self._image()},c={self._size(100, 300)},{self._window()},{kind},{self._dtype()}"
+
+    def reduce(self) -> str:
+        shape = self._shape(rank := self._one_of(1, 2, 2, 3, 3, 4))
+        axes = self._rng.sample(range(rank), self._rng.randint(1, min(rank, 2)))
+        kind = self._one_of(*REDUCTIONS, *NORMALISATIONS)
+        return f"net.reduce:shape={joined(shape)},axes={joined(axes)},kind={kind},epsilon=1e-5,{self._dtype()}"
+
+    def concat(self) -> str:
+        parts = [self._size(100, 500) for _ in range(self._one_of(2, 2, 3, 7))]
+        return f"net.concat:rows={self._size(300, 4000)},parts={joined(parts)},{self._dtype()}"
+
+    def pad(self) -> str:
+        shape = self._shape(rank := self._one_of(1, 2, 3, 4))
+        before, after = (joined(self._rng.choices((0, 0, 1, 2, 4), k=rank)) for _ in range(2))
+        mode = f"mode={self._one_of('constant', 'edge', 'reflect', 'wrap')},value={self._one_of(0, -2.5)}"
+        return f"net.pad:shape={joined(shape)},before={before},after={after},{mode},{self._dtype()}"
+
+    def resize(self) -> str:
+        shape = [self._one_of(1, 2), self._size(20, 60), self._size(20, 60), self._size(40, 130)]
+        size = [shape[0], *(self._one_of(2 * side, self._size(40, 120)) for side in shape[1:3]), shape[3]]
+        # Pixel centres lie at halves.
+        mapping = [(2 * old, old - new, 2 * new) for old, new in zip(shape, size, strict=True)]
+        steps, starts, units = map(joined, zip(*mapping, strict=True))
+        keys = f"shape={joined(shape)},size={joined(size)},steps={steps},starts={starts},units={units}"
+        return f"net.resize:{keys},mode={self._one_of('nearest', 'linear')},{self._dtype()}"
+
+
+# How often each kind is drawn.
+KINDS = {"dense": 10, "batch_matmul": 4, "conv2d": 12, "grouped": 3, "depthwise": 3, "contiguous": 3, "einsum": 4}
+KINDS |= {"elementwise": 2, "pool": 2, "reduce": 3, "concat": 1, "pad": 1, "resize": 1}
+
+
+def _is_sound(task: Task) -> bool:
+    """A pool whose window can miss the image has no mean."""
+    if task.op != "net.pool":
+        return True
+    reach = [(kernel - 1) * dilation + 1 for kernel, dilation in zip(task.kernel, task.dilation, strict=True)]
+    return all(max(task.pad[a::2]) < reach[a] and task.dilation[a] <= side for a, side in enumerate((task.h, task.w)))
+
+
+def random_workload(rng: random.Random, is_large: bool = False, kind: str | None = None) -> Task:
+    """A large one has more tiles than a GPU has compute units, or a sum long enough to split."""
+    kind = kind or rng.choices(list(KINDS), list(KINDS.values()))[0]
+    most_flops, most_bytes = LIMITS[is_large]
+    while True:
+        with suppress(WorkloadError):
+            task = Task.parse(getattr(_Draw(rng, is_large), kind)())
+            if task.definition.flops <= most_flops and task.definition.nbytes <= most_bytes and _is_sound(task):
+                return task

@@ -44,7 +44,9 @@ class Contest:
             images = torch.randn(BATCH, 3, *models.SIDES[name], device="cuda").half()
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
                 self.expected = as_list(model(images.float()))
-            folded = models.with_norms_folded(model).half().to(memory_format=torch.channels_last)
+            folded = models.with_norms_folded(model).half()
+            for weight in (each for each in folded.parameters() if each.ndim == 4):
+                weight.data = weight.data.to(memory_format=torch.channels_last)
             if "onnx" in FRONT_ENDS[name]:
                 torch.onnx.export(model, (images.float(),), self.model_file, dynamo=False)
             self.images = {"onnx": images, "torch": images.contiguous(memory_format=torch.channels_last)}
@@ -92,17 +94,16 @@ class Contest:
         from autotune.jobs.torch_peers import graph_timer
 
         samplers, errors = {}, {}
-        with autotune.apply_best(log, strict=True):
+        with autotune.apply_best(log, strict=True), self.gpu:
             for label, front_end, residuals in self.ours():
                 if front_end == "onnx":
                     self.ways[label] = autotune.load_model(self.model_file, "cuda", None, "float16", residuals)
-            with self.gpu:
-                for label, way in self.ways.items():
-                    x = self.images["onnx" if label.startswith("onnx") else "torch"]
-                    pairs = zip(as_list(way(x)), self.expected, strict=True)
-                    errors[label] = max(float((got - want).norm() / want.norm()) for got, want in pairs)
-                    samplers[label] = graph_timer(way, [x], calls=2)
-                return {"seconds": medians(samplers, is_cpu=False), "errors": errors}
+            for label, way in self.ways.items():
+                x = self.images["onnx" if label.startswith("onnx") else "torch"]
+                pairs = zip(as_list(way(x)), self.expected, strict=True)
+                errors[label] = max(float((got - want).norm() / want.norm()) for got, want in pairs)
+                samplers[label] = graph_timer(way, [x], calls=2)
+            return {"seconds": medians(samplers, is_cpu=False), "errors": errors}
 
 
 def as_list(outputs):

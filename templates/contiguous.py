@@ -8,6 +8,7 @@ from autotune.codegen.plan import Stage
 from autotune.language.expr import Access, Tensor
 from autotune.language.linear import linear
 from autotune.language.task import Task
+from autotune.schedule.cores.common import block_sizes
 from autotune.schedule.knobs import Config, Knobs, covering
 from autotune.schedule.registry import Schedule
 from autotune.spec.device import DeviceInfo
@@ -42,7 +43,7 @@ def _stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:
             widen = tile[axis]
             patch[-1] = knobs.choice("patch_across", covering(_POWERS, ceil_div(shape[-1], tile[-1])))
             patch[axis] = knobs.choice("patch_down", covering(_POWERS, ceil_div(shape[axis], tile[axis])))
-    threads = knobs.choice("threads", (1,) if device.is_cpu else (32, 64, 128, 256, 512))
+    threads = knobs.choice("threads", block_sizes(device, 512))
     return [Map(output, tuple(tile), threads, tuple(patch), min(widen, widest))]
 
 

@@ -10,7 +10,7 @@ from autotune.codegen.map import Map, plain_map
 from autotune.codegen.plan import Stage
 from autotune.language.expr import Tensor, compute, substitute, total
 from autotune.language.task import Task
-from autotune.schedule.cores.common import VECTORS, Setting
+from autotune.schedule.cores.common import VECTORS, Setting, block_sizes
 from autotune.schedule.knobs import Config, Knobs, covering
 from autotune.schedule.registry import Schedule
 from autotune.spec.device import DeviceInfo
@@ -43,7 +43,7 @@ def _stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:
     window = Map(
         output,
         tile=(1, tile_h, tile_w, *channels),
-        threads=knobs.choice("threads", (1,) if device.is_cpu else (32, 64, 128, 256)),
+        threads=knobs.choice("threads", block_sizes(device, 256)),
         widen=1 if device.is_cpu else power_of_two_in(channels[0] * task.ci // groups, 16 // SIZES[task.dtype]),
         rolled_axes=knobs.choice("rolled_axes", (0, 1, 2, 3)),
         half_sums=knobs.choice("half_sums", (False, True) if may_halve else (False,)),

@@ -11,7 +11,7 @@ from autotune.language import winograd
 from autotune.language.expr import Tensor
 from autotune.language.task import Task
 from autotune.schedule.cores import CPU, MMA, SIMT, WGMMA, Core
-from autotune.schedule.cores.common import Setting
+from autotune.schedule.cores.common import Setting, block_sizes
 from autotune.schedule.knobs import Config, Knobs, covering
 from autotune.schedule.registry import Schedule
 from autotune.spec.device import DeviceInfo
@@ -53,7 +53,7 @@ def _schedule(core: Core) -> Schedule:
         vectors = (1, 4, 8, 16) if device.is_cpu else (1, 2, 4) if tile == 4 else (1, 2, 4, 8)
         input_vector = knobs.choice("input_vector", covering(vectors, task.ci))
         output_vector = knobs.choice("output_vector", covering(vectors, task.co))
-        threads = knobs.choice("transform_threads", (1,) if device.is_cpu else (32, 64, 128, 256))
+        threads = knobs.choice("transform_threads", block_sizes(device, 256))
         patch = {0: tile + 2, 1: tile + 2}
         weight_vector = input_vector if device.is_cpu and not parts.weights.is_constant else 1
         return [

@@ -44,6 +44,14 @@ class Core:
     suggest: Callable[[Setting], Iterable[Config]]
 
 
+def block_sizes(device: DeviceInfo, most: int) -> list[int]:
+    """Only those that the device allows, so that a suggested or borrowed config shrinks to fit it."""
+    if device.is_cpu:
+        return [1]
+    powers = [1 << exponent for exponent in range(min(most, device.max_threads).bit_length())]
+    return [size for size in powers if size >= 32] or powers[-1:]
+
+
 def schedule_for(template: str, op: str, core: Core) -> Schedule:
     """Computes the operator's own definition on `core`."""
 

@@ -19,7 +19,8 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
     thread_n = knobs.choice("thread_n", [n for n in (1, 2, 4, 8, 12, 16) if n % vector == 0 and tile_n % n == 0])
     across, least = tile_n // thread_n, min(32, device.max_threads, tile_m * tile_n // thread_n)
     heights = [m for m in (1, 2, 4, 8, 12, 16) if tile_m % m == 0 and m * thread_n <= 128]
-    thread_m = knobs.choice("thread_m", [m for m in heights if least <= tile_m // m * across <= 512])
+    most = min(512, device.max_threads)
+    thread_m = knobs.choice("thread_m", [m for m in heights if least <= tile_m // m * across <= most])
     tile_k = knobs.choice("tile_k", covering([k for k in (4, 8, 16, 32) if k * thread_m * thread_n <= 2048], problem.k))
     half_sums = knobs.choice("half_sums", (False, True) if setting.half_sums and vector > 1 else (False,))
     dtype = "float16" if half_sums else "float32"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from autotune.codegen.contraction.reduction import Reduction
 from autotune.codegen.plan import Stage
-from autotune.schedule.cores.common import VECTORS, Core, Setting, choose_splits, with_splits
+from autotune.schedule.cores.common import VECTORS, Core, Setting, block_sizes, choose_splits, with_splits
 from autotune.schedule.knobs import Config, Knobs, covering
 from autotune.spec.integers import ceil_div
 
@@ -19,8 +19,10 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
     columns = knobs.choice("columns", covering([n for n in (1, 2, 4, 8, 16) if n * rows <= 64], problem.n))
     tile_k, teams = 1, 1
     if not device.is_cpu:
-        tile_k = knobs.choice("tile_k", covering((8, 16, 32, 64, 128, 256, 512), ceil_div(problem.k, vector)))
-        teams = knobs.choice("threads", [count for count in (32, 64, 128, 256, 512) if count >= tile_k]) // tile_k
+        sizes = block_sizes(device, 512)
+        shares = [count for count in (8, 16, 32, 64, 128, 256, 512) if count <= sizes[-1]]
+        tile_k = knobs.choice("tile_k", covering(shares, ceil_div(problem.k, vector)))
+        teams = knobs.choice("threads", [count for count in sizes if count >= tile_k]) // tile_k
     steps = ceil_div(problem.k, tile_k * vector)
     unroll = knobs.choice(
         "unroll", covering([n for n in (1, 2, 4, 8) if n == 1 or n * rows * columns * vector <= 1024], steps)

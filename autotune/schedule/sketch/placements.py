@@ -14,7 +14,7 @@ from autotune.language.expr import Axis, Call, Const, Reduce, Tensor, accesses, 
 from autotune.language.linear import address, linear_indices
 from autotune.language.tables import table_factor
 from autotune.schedule.cores import CORES
-from autotune.schedule.cores.common import VECTORS, Setting
+from autotune.schedule.cores.common import VECTORS, Setting, block_sizes
 from autotune.schedule.knobs import Config, Knobs, covering
 from autotune.schedule.sketch import forms
 from autotune.schedule.sketch.draft import Draft, Part, Rule, body_of
@@ -74,10 +74,10 @@ def reduce_across_threads(draft: Draft) -> Iterator[Draft]:
         vector = knobs.choice("vector", covering(VECTORS, longest))
         team = teams = 1
         if not device.is_cpu:
-            team = knobs.choice(
-                "team", covering((1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), ceil_div(longest, vector))
-            )
-            teams = knobs.choice("threads", [n for n in (32, 64, 128, 256, 512, 1024) if n >= team]) // team
+            sizes = block_sizes(device, 1024)
+            members = [1 << exponent for exponent in range(sizes[-1].bit_length())]
+            team = knobs.choice("team", covering(members, ceil_div(longest, vector)))
+            teams = knobs.choice("threads", [n for n in sizes if n >= team]) // team
         return [Rows(tensor, team, teams, vector, knobs.choice("held", (False, True)))]
 
     def suggest() -> Iterator[Config]:
@@ -100,12 +100,12 @@ def reduce_columns(draft: Draft) -> Iterator[Draft]:
     def stages(knobs: Knobs) -> list[Stage]:
         vector = knobs.choice("vector", [n for n in (1, 2, 4, 8) if tensor.shape[along] % n == 0])
         across = knobs.choice("across", covering((1, 2, 4, 8, 16, 32, 64), tensor.size // vector))
-        teams = [n for n in (2, 4, 8, 16, 32, 64, 128, 256, 512) if 32 <= n * across <= 1024]
+        teams = [n for n in (2, 4, 8, 16, 32, 64, 128, 256, 512) if n * across in block_sizes(device, 1024)]
         return [Columns(tensor, vector, across, knobs.choice("team", covering(teams, length)))]
 
     def suggest() -> Iterator[Config]:
         for across, threads in itertools.product((2, 4, 8, 32), (128, 256, 1024)):
-            shape = {"across": across, "team": min(threads, device.max_threads) // across}
+            shape = {"across": across, "team": threads // across}
             yield {**shape, "vector": _natural_vector(tensor, device), "overlap": "start"}
 
     yield draft.placing(Part(tensor, "columns", stages, suggest)).noting(tensor.label)
@@ -157,7 +157,7 @@ def vectorise_map(draft: Draft) -> Iterator[Draft]:
             if is_turned and not device.is_cpu:
                 widen, patch[second] = tile[second], knobs.choice("patch", (1, 4, 16))
                 patch[along] = min(8, ceil_div(tensor.shape[along], tile[along]))
-        threads = knobs.choice("threads", (1,) if device.is_cpu else (32, 64, 128, 256))
+        threads = knobs.choice("threads", block_sizes(device, 256))
         rolled_axes = knobs.choice("rolled_axes", rolled) if window else 0
         return [Map(tensor, tuple(tile), threads, tuple(patch), widen, rolled_axes, vector_along=along)]
 
@@ -167,7 +167,7 @@ def vectorise_map(draft: Draft) -> Iterator[Draft]:
         short = [count for count in rolled if not window or volume(window.axes[count:]) <= _LONGEST_WINDOW]
         for vector, lines in itertools.product(vectors, (1, 4)):
             shape = {"vector": vector, "lines": lines, "patch": 16, "rolled_axes": short[0]}
-            yield {**shape, "threads": min(64 if spans else 128, device.max_threads), "overlap": "start"}
+            yield {**shape, "threads": 64 if spans else 128, "overlap": "start"}
 
     yield draft.placing(Part(tensor, "map", stages, suggest)).noting(tensor.label)
 

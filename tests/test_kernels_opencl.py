@@ -65,6 +65,7 @@ def under_oclgrind(*arguments):
         pytest.skip("Oclgrind is not installed")
     script = Path(__file__).with_name("run_under_oclgrind.py")
     environment = os.environ | {"OCLGRIND_DATA_RACES": "1"}
+    environment |= {"OCLGRIND_MAX_WGSIZE": "64", "OCLGRIND_LOCAL_MEM_SIZE": str(16 << 10)}  # as on a phone
     done = subprocess.run([sys.executable, script, *arguments], env=environment, capture_output=True, text=True)
     return done.stdout, done.stderr
 

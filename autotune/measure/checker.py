@@ -31,7 +31,11 @@ __device__ float HALF(const unsigned short* at) { float r; asm("cvt.f32.f16 %0, 
 #define ITEM get_global_id(0)
 #define AS_FLOAT as_float
 #define HALF(at) vload_half(0, (__global const half*)(at))
+#if defined(__EMBEDDED_PROFILE__) && !defined(cles_khr_int64)
+typedef int wide;
+#else
 typedef long wide;
+#endif
 """,
 }
 _KERNEL = """
@@ -69,7 +73,7 @@ def checker_source(kind: str, is_cpu: bool, dtype: str | None) -> str:
 @cache
 def _kernel(device: Device, dtype: str | None) -> DeviceKernel:
     info = device.info
-    threads = 1 if info.is_cpu else min(64, info.max_threads)
+    threads = 1 if info.is_cpu else min(64, 1 << info.max_threads.bit_length() - 1)  # it divides the items
     source = checker_source(info.kind, info.is_cpu, dtype)
     launch = Launch(
         "largest_error", source, ("got", "want", "count", "worst"), (_items(info.is_cpu) // threads,), (threads,)

@@ -40,10 +40,11 @@ class _Banded:
 
     def __init__(self, device: Device, nbytes: int, copies: int = 1) -> None:
         self._device, self.nbytes = device, nbytes
-        self._pitch = round_up(nbytes, 1024) + _BAND_BYTES
-        self._total = _BAND_BYTES + copies * self._pitch
+        self._band = round_up(_BAND_BYTES, device.part_alignment)
+        self._pitch = round_up(nbytes, device.part_alignment) + self._band
+        self._total = self._band + copies * self._pitch
         self._memory = device.allocate(self._total)
-        self.handles = [self._memory.part(_BAND_BYTES + copy * self._pitch, nbytes) for copy in range(copies)]
+        self.handles = [self._memory.part(self._band + copy * self._pitch, nbytes) for copy in range(copies)]
         self.poison()
 
     def poison(self) -> None:
@@ -55,16 +56,16 @@ class _Banded:
         while done < len(self.handles):
             nbytes = min(done, len(self.handles) - done) * self._pitch
             self._device.copy(
-                memory.part(_BAND_BYTES + done * self._pitch, nbytes), memory.part(_BAND_BYTES, nbytes), nbytes
+                memory.part(self._band + done * self._pitch, nbytes), memory.part(self._band, nbytes), nbytes
             )
             done *= 2
 
     def bands_are_intact(self) -> bool:
         """Those of the first copy."""
-        last_whole = self.nbytes // 1024 * 1024
-        before = self._device.download(self._memory.part(0, _BAND_BYTES), _BAND_BYTES)
-        after = self._device.download(self._memory.part(_BAND_BYTES + last_whole, _BAND_BYTES), _BAND_BYTES)
-        return bool(before.min() == _POISON and after[self.nbytes - last_whole :].min() == _POISON)
+        band, rest = self._band, self.nbytes % self._device.part_alignment
+        before = self._device.download(self._memory.part(0, band), band)
+        after = self._device.download(self._memory.part(band + self.nbytes - rest, band), band)
+        return bool(before.min() == _POISON and after[rest:].min() == _POISON)
 
 
 class Harness:

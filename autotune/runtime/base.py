@@ -21,7 +21,7 @@ class Allocation(Protocol):
     handle: Handle
 
     def part(self, offset: int, nbytes: int) -> Handle:
-        """`offset` is a multiple of 1024."""
+        """`offset` is a multiple of the device's `part_alignment`."""
 
 
 class DeviceKernel(Protocol):
@@ -32,6 +32,7 @@ class Device(Protocol):
     """Copies and fills go to `stream`; `upload` and `download` also wait."""
 
     info: DeviceInfo
+    part_alignment: int
 
     def __hash__(self) -> int: ...
 

@@ -24,7 +24,7 @@ def device_count() -> int:
     try:
         ok(driver.cuInit(0))
     except (RuntimeError, OSError) as error:
-        raise DeviceError("no NVIDIA driver was found") from error
+        raise DeviceError("no NVIDIA driver was found, or it is older than 525 (CUDA 12)") from error
     return ok(driver.cuDeviceGetCount())
 
 
@@ -37,6 +37,8 @@ def describe(ordinal: int) -> DeviceInfo:
         )
 
     version = ok(driver.cuDriverGetVersion())
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    nvrtc.check_suits(capability, version // 1000)
     return DeviceInfo(
         kind="cuda",
         name=ok(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip(),
@@ -46,7 +48,7 @@ def describe(ordinal: int) -> DeviceInfo:
         cache_bytes=attribute("L2_CACHE_SIZE"),
         clock_hz=attribute("CLOCK_RATE") * 1e3 or 1e9,
         bytes_per_second=attribute("MEMORY_CLOCK_RATE") * 2e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8 or 2e11,
-        capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        capability=capability,
         driver=f"CUDA {version // 1000}.{version % 1000 // 10}, NVRTC {nvrtc.version()}",
     )
 
@@ -61,6 +63,8 @@ class _Allocation:
 
 class CudaDevice:
     """Its methods, and its kernels' launches, need its context to be `current`."""
+
+    part_alignment = 1024
 
     def __init__(self, ordinal: int) -> None:
         self.info, self._ordinal = describe(ordinal), ordinal

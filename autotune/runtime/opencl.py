@@ -1,9 +1,12 @@
 """An OpenCL device."""
 
+import math
+import os
+import re
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -15,10 +18,11 @@ from numpy.typing import NDArray
 from autotune.runtime.base import Buffers
 from autotune.runtime.cache import cached
 from autotune.spec.device import DeviceInfo
-from autotune.spec.errors import CompileError, DeviceError, DeviceMemoryError
+from autotune.spec.errors import AutotuneError, CompileError, DeviceError, DeviceMemoryError
 from autotune.spec.program import Launch
 
 _OPTIONS = ["-w"]
+_THREADS_SETTING = "AUTOTUNE_OPENCL_THREADS"
 _POCL_OPTIONS = ["-cl-std=CL1.2"]  # the standard's default; PoCL would parse the much longer headers of 3.0
 # OpenCL tells neither a device's bandwidth nor, on NVIDIA, its last-level cache. These only steer estimates,
 # and how many input sets a timing rotates through.
@@ -49,20 +53,46 @@ def _is_pocl(device: Any) -> bool:
     return "Portable Computing Language" in device.platform.name
 
 
-def is_cpu(device: Any) -> bool:
-    return not device.type & cl.device_type.GPU and bool(device.type & cl.device_type.CPU)
+def _class_of(device: Any) -> str:
+    return "gpu" if device.type & cl.device_type.GPU else "cpu" if device.type & cl.device_type.CPU else "other"
+
+
+def _defect(device: Any) -> str | None:
+    """Why our kernels cannot run on it."""
+    if (version := re.match(r"OpenCL 1\.[01]\b", device.version)) is not None:
+        return f"{device.name.strip()} has {version[0]}, and 1.2 is needed"
+    if not (device.available and device.compiler_available):
+        return f"the driver says that {device.name.strip()} is unavailable, or has no compiler"
+    if _class_of(device) == "cpu" and _is_pocl(device) and not (shutil.which("ld") and shutil.which("gcc")):
+        # Without them PoCL aborts the process at its first launch.
+        return "PoCL links its kernels with ld and gcc's libraries: install gcc and binutils"
+    return None
+
+
+def preferred(classes: Sequence[str]) -> list[int]:
+    """The numbers of the real devices of those classes, in that order, and with any that cannot be used last."""
+    real = [device for device in all_devices() if not is_simulator(device)]
+    numbers = [number for wanted in classes for number, device in enumerate(real) if _class_of(device) == wanted]
+    return sorted(numbers, key=lambda number: bool(_defect(real[number])))
+
+
+def _most_threads(device: Any) -> int:
+    most = min(device.max_work_group_size, device.max_work_item_sizes[0])
+    text = os.environ.get(_THREADS_SETTING, "").strip() or str(most)
+    if not (text.isdecimal() and int(text)):
+        raise AutotuneError(f"{_THREADS_SETTING} must be a positive whole number, not {text!r}")
+    return min(most, int(text))
 
 
 def describe(device: Any) -> DeviceInfo:
-    cpu, units = is_cpu(device), device.max_compute_units
-    if cpu and _is_pocl(device) and not (shutil.which("ld") and shutil.which("gcc")):
-        # Without them PoCL aborts the process at its first launch.
-        raise DeviceError("PoCL links its kernels with ld and gcc's libraries: install gcc and binutils")
+    if defect := _defect(device):
+        raise DeviceError(defect)
+    cpu, units = _class_of(device) == "cpu", device.max_compute_units
     return DeviceInfo(
         kind="opencl",
         name=device.name.strip(),
         compute_units=units,
-        max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        max_threads=_most_threads(device),
         shared_bytes=device.local_mem_size - 64,  # some drivers keep a few bytes for themselves
         cache_bytes=max(device.global_mem_cache_size, 0 if cpu else units * _GPU_CACHE_BYTES_PER_UNIT),
         clock_hz=max(device.max_clock_frequency, 500) * 1e6,
@@ -100,13 +130,27 @@ class _Kernel:
         with self._lock:
             for position, name in enumerate(self._launch.arguments):
                 self._kernel.set_arg(position, buffers[str(name)])
-            cl.enqueue_nd_range_kernel(stream, self._kernel, self._size, self._launch.block)
+            try:
+                cl.enqueue_nd_range_kernel(stream, self._kernel, self._size, self._launch.block)
+            except cl.Error:
+                self._check_threads(stream.device)
+                raise
+
+    def _check_threads(self, device: Any) -> None:
+        """A kernel's own limit can be below the device's. Not asked beforehand, as some drivers run more than it."""
+        most = self._kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+        if (threads := math.prod(self._launch.block)) > most:
+            raise DeviceError(
+                f"the driver allows {self._launch.name} {most} threads a work-group, and its config has {threads}: "
+                f"tune the workload on this device, or set {_THREADS_SETTING}={most}"
+            ) from None
 
 
 class OpenCLDevice:
     def __init__(self, device: Any, context: Any = None) -> None:
         self.info = describe(device)
         self._device = device
+        self.part_alignment = max(1024, device.mem_base_addr_align // 8)  # Apple and Mesa ask for 4096
         self.context = context or cl.Context([device])
 
     def is_current(self) -> bool:
@@ -145,6 +189,10 @@ class OpenCLDevice:
         """PyOpenCL frees at once."""
 
     def allocate(self, nbytes: int) -> _Allocation:
+        if nbytes > (most := self._device.max_mem_alloc_size):
+            raise DeviceMemoryError(
+                f"a buffer of {nbytes / 2**20:,.0f} MB is needed, and {self.info.name} allows {most >> 20:,} MB in one"
+            )
         return _Allocation(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(1, nbytes)))
 
     def upload(self, target: Any, data: NDArray[np.uint8]) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from autotune.runtime.base import Device
 from autotune.spec.device import DeviceInfo
-from autotune.spec.errors import AutotuneError, DeviceError, suggestion
+from autotune.spec.errors import AutotuneError, DeviceError, missing_extra, suggestion
 
 KINDS = ("cuda", "opencl")
 _EXAMPLES = ("cuda", "cuda:1", "opencl", "opencl:cpu", "opencl:gpu", "opencl:1")
@@ -24,7 +24,7 @@ def _cuda() -> ModuleType:
     try:
         from autotune.runtime import cuda
     except ImportError as error:
-        raise DeviceError("cuda-bindings is not installed: install this package's cuda12 or cuda13 extra") from error
+        raise DeviceError(f"{missing_extra('cuda-bindings', 'cuda13')}, or cuda12 for a driver before 580") from error
     return cuda
 
 
@@ -62,11 +62,7 @@ def resolve(name: str | None) -> Target:
         if which.isdecimal():
             found = found[int(which) :]
         elif kind == "opencl":
-            opencl = _opencl()
-            real = [device for device in opencl.all_devices() if not opencl.is_simulator(device)]
-            classes = ["cpu" if opencl.is_cpu(device) else "gpu" for device in real]
-            wanted = [which] if which else ["gpu", "cpu"]
-            found = [found[classes.index(each)] for each in wanted if each in classes]
+            found = [found[number] for number in _opencl().preferred([which] if which else ["gpu", "cpu"])]
         if not found:
             raise DeviceError("there is no such device; `autotune devices` lists them")
     except DeviceError as error:

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -105,6 +106,9 @@ def test_dask_workers_die_and_join_and_another_model_is_left_alone(processes, ca
     ready(doomed), ready(foreign)
     assert tune("--cluster", scheduler.address) == 2
     assert "pick one with --device" in capsys.readouterr().err
+    waits = pytest.raises(autotune.AutotuneWarning, match=r"waiting up to 60 s for a device: .* it has Simulated A")
+    with waits, warnings.catch_warnings(action="error", category=autotune.AutotuneWarning):
+        autotune.tune(WORKLOAD, cluster=scheduler.address, device="Simulated C")
 
     status = start_tuning("--cluster", scheduler.address, "--device", "Simulated A")
     wait_for_stall(doomed)

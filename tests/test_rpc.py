@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -253,6 +254,7 @@ def test_a_dead_tuners_memory_is_given_back(monkeypatch):
     ("arguments", "cause"),
     [
         ("tune {dense} --rpc 127.0.0.1", "HOST:PORT"),
+        ("tune {dense} --rpc {address},{address}", "once for each server"),
         ("tune {dense} --rpc {address} --cluster local", "not both"),
         ("tune {dense} --rpc {address} --timeout 41", "--max-timeout"),
         ("tune {dense} --rpc {address} --target cuda", "no device matches cuda"),
@@ -270,6 +272,13 @@ def test_bad_input_is_one_line_and_status_2(server, capsys, arguments, cause):
     filled = arguments.format(dense=DENSE, address=server.address, port=server.address.rpartition(":")[2])
     status, err = error_of(capsys, *filled.split())
     assert (status, cause in err) == (2, True), err
+
+
+def test_a_port_with_no_server_says_how_to_start_one(capsys):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        status, err = error_of(capsys, "tune", DENSE, "--rpc", f"127.0.0.1:{unused.getsockname()[1]}")
+    assert (status, "nothing listens there; start `autotune serve`" in err) == (1, True)
 
 
 @pytest.mark.parametrize(("library", "flag", "extra"), [("grpc", "--rpc", "rpc"), ("dask", "--cluster", "cluster")])
@@ -290,8 +299,9 @@ def test_plain_text_beyond_loopback_must_be_asked_for(host):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
-def test_tls_and_a_token_that_the_server_wrote(monkeypatch, capsys):
+def test_tls_and_a_token_that_the_server_wrote(server, monkeypatch, capsys):
     monkeypatch.delenv("AUTOTUNE_TOKEN")
+    plain_address = server.address
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(["openssl", *request.split(), "-keyout", "key", "-out", "cert"], check=True, capture_output=True)
     with Processes() as processes:
@@ -301,8 +311,14 @@ def test_tls_and_a_token_that_the_server_wrote(monkeypatch, capsys):
         assert access.token_path().stat().st_mode & 0o777 == 0o600
         with closing(Placement(rpc=server.address, tls_ca="cert").open(30)) as measurer:
             assert measure(measurer, RIGHT).status == "ok"
-        status, err = error_of(capsys, "tune", DENSE, "--rpc", server.address)
-        assert (status, "no server can be reached" in err) == (1, True)
+        mistakes = {
+            "expects TLS (--tls-ca)": [server.address],
+            "does not use TLS": [plain_address, "--tls-ca", "cert"],
+            "for another name": [server.address.replace("127.0.0.1", "localhost"), "--tls-ca", "cert"],
+        }
+        for cause, where in mistakes.items():
+            status, err = error_of(capsys, "tune", DENSE, "--rpc", *where)
+            assert (status, cause in err) == (1, True), err
         server.send_signal(signal.SIGTERM)
         assert server.wait() == 0
     assert access.find_or_make_token() == access.token_path().read_text().strip()

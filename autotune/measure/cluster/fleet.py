@@ -3,6 +3,7 @@
 import threading
 import time
 import uuid
+import warnings
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -18,7 +19,7 @@ from autotune.measure.remote import wire
 from autotune.measure.remote.measurer import SILENCE_SECONDS, ConnectionLost, Shipment
 from autotune.measure.remote.models import Wanted, model_of
 from autotune.spec.device import DeviceInfo
-from autotune.spec.errors import AutotuneError, DeviceMemoryError, NoDeviceError
+from autotune.spec.errors import AutotuneError, AutotuneWarning, DeviceMemoryError, NoDeviceError
 
 _POLL_SECONDS = 0.25
 _CLOSE_SECONDS = 3
@@ -44,7 +45,7 @@ class Workers:
 
     def _choose(self, wanted: Wanted, device_wait: float) -> DeviceInfo:
         """Waits for a first fitting worker, and then a little for others that are still answering."""
-        deadline = time.monotonic() + device_wait
+        deadline, has_warned = time.monotonic() + device_wait, False
         while True:
             is_complete, offers = self._roster.is_complete, self._roster.offers().values()
             if any(map(wanted.accepts, offers)):
@@ -53,6 +54,9 @@ class Workers:
                     return wanted.choose(offers)
             elif time.monotonic() > deadline:
                 raise NoDeviceError(f"no device was found in {device_wait:g} s: {self.trouble()}")
+            elif is_complete and not has_warned:
+                has_warned, message = True, f"waiting up to {device_wait:g} s for a device: {self.trouble()}"
+                warnings.warn(message, AutotuneWarning, stacklevel=1)
             time.sleep(_POLL_SECONDS / 10)
 
     def _holders(self) -> dict[str, wire.Offer]:

@@ -19,6 +19,8 @@ class Address(NamedTuple):
 
     @staticmethod
     def parse(text: str) -> "Address":
+        if "," in str(text):
+            raise AutotuneError(f"give --rpc once for each server (a list in Python), not {text!r}")
         host, _, port = str(text).strip().rpartition(":")
         if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
             raise AutotuneError(f"a server's address is HOST:PORT, not {text!r}")

@@ -23,6 +23,15 @@ _REFUSALS = (
     grpc.StatusCode.OUT_OF_RANGE,
     grpc.StatusCode.UNIMPLEMENTED,
 )
+# gRPC has one status for every failure to connect, so its text has to tell them apart. Any other is shown as it is.
+_CAUSES = {
+    "Connection refused": "nothing listens there; start `autotune serve`, with --host or a tunnel for another machine",
+    "Socket closed": "it closed the connection; it has ended, or expects TLS (--tls-ca), or a tunnel leads nowhere",
+    "WRONG_VERSION_NUMBER": "it does not use TLS; leave out --tls-ca",
+    "CERTIFICATE_VERIFY_FAILED": "its certificate has expired, or --tls-ca does not vouch for it",
+    "Hostname Verification": "its certificate is for another name; use one in its subjectAltName",
+    "HTTP proxy": "the proxy named in the environment refused; add the host to no_proxy",
+}
 
 
 class _NotHeld(ConnectionLost):
@@ -115,6 +124,8 @@ class Connection:
                 raise DeviceMemoryError(f"{self._address} refused: {details}") from None
             if code == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise ConnectionLost(f"{self._address} does not answer") from None
+            if details.startswith("failed to connect"):
+                details = next((cause for mark, cause in _CAUSES.items() if mark in details), details)
             kind = _NotHeld if code == grpc.StatusCode.NOT_FOUND else ConnectionLost
             raise kind(f"{self._address}: {details}") from None
 

@@ -77,6 +77,13 @@ SPACES = {
             "conv2d_depthwise.window",
             WINDOW,
         ),
+        # Shapes so small that every value of every knob can be run.
+        "h100-whole-conv1x1": (f"conv2d:n=8,h=40,w=40,ci=64,co=48,kernel=1,{HALF},act=relu", "conv2d_nhwc.wgmma", {}),
+        "h100-whole-depthwise": (
+            f"conv2d:n=8,h=20,w=20,ci=288,co=288,kernel=3,pad=1,groups=288,{HALF},act=relu6",
+            "conv2d_depthwise.window",
+            {},
+        ),
     },
     "opencl": {"cpu-dense": ("dense:m=192,n=384,k=320", "dense.cpu", CPU)},
 }

@@ -130,9 +130,22 @@ def test_placements():
         draft_of(lambda x, *_: mapped(x, abs, "y")),
     )
     assert kinds(placements.tile_contraction, half) == ["wgmma", "mma", "simt", "small_batch"]
-    assert [kinds(placements.tile_contraction, each) for each in (single, row)] == [["simt", "small_batch"], []]
+    assert [kinds(placements.tile_contraction, each) for each in (single, row)] == [
+        ["split_tf32", "simt", "small_batch"],
+        [],
+    ]
     assert [kinds(placements.reduce_across_threads, each) for each in (single, row, plain)] == [[], ["rows"], []]
     assert [kinds(placements.vectorise_map, each) for each in (single, row, plain)] == [[], ["map"], ["map"]]
+
+
+def test_only_a_reduction_over_outer_axes_goes_by_columns():
+    column = draft_of(lambda x, w, r: compute(64, lambda j: autotune.sum(x[r, j], r)))
+    row = draft_of(lambda x, w, r: compute(64, lambda i: autotune.sum(x[i, r], r)))
+    assert [kinds(placements.reduce_columns, each) for each in (column, row, draft_of(product))] == [
+        ["columns"],
+        [],
+        [],
+    ]
 
 
 def test_a_map_never_unrolls_a_long_reduction():

@@ -7,6 +7,7 @@ import itertools
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from autotune.codegen.builder import Builder
 from autotune.codegen.index import Index, below, inside, unflatten
@@ -62,7 +63,7 @@ class Map:
 
     def profile(self, device: DeviceInfo) -> Profile:
         lanes, elements = self.tile[self._along], math.prod(self.tile)
-        operations, unrolled, loaded = _work(self.output, self.tile, self.rolled_axes)
+        operations, unrolled, loaded, distinct, widened = _work(self.output, self.tile, self.rolled_axes)
         require(unrolled <= _MOST_UNROLLED * (lanes if device.is_cpu else 1), "too much unrolled code")
         tiles, size = math.prod(self._grid), SIZES[self.output.dtype]
         per_block = self.threads * self._tiles_per_thread(device)
@@ -71,15 +72,15 @@ class Map:
         if device.is_cpu:
             cycles = (operations / min(lanes, device.vector_lanes) + instructions) / 2
         else:
-            cycles = (operations / (1 + self.half_sums) + instructions * 2) / 128
-        total_bytes = self.output.nbytes + sum(min(t.nbytes, loaded * tiles) for t in self.output.sources)
+            cycles = ((operations + widened) / (1 + self.half_sums) + instructions * 2) / 128
+        total_bytes = self.output.nbytes + sum(min(t.nbytes, distinct * tiles) for t in self.output.sources)
         return Profile(
             blocks=ceil_div(tiles, per_block),
             threads=self.threads,
             shared_bytes=0,
             registers=min(255, 24 + elements + min(elements, 64)),
             math_cycles=cycles * per_block,
-            cache_bytes=(elements * size + math.sqrt(loaded * total_bytes / tiles / 2)) * per_block,
+            cache_bytes=(elements * size + math.sqrt(distinct * total_bytes / tiles / 2)) * per_block,
             memory_bytes=total_bytes,
             round_trips=1.5 * operations / unrolled,
             useful=self.output.size / (tiles * elements),
@@ -120,20 +121,36 @@ class Map:
         in_vectors(b, at[along] * self.tile[along], self.tile[along], output.shape[along], vectors)
 
 
+class _Work(NamedTuple):
+    """For one tile."""
+
+    operations: int  # scalar ones, that run
+    unrolled: int  # that are written out in the code
+    loaded: int  # bytes; the turns of a rolled loop share none
+    distinct: int  # bytes
+    widened: int  # loaded elements that are converted to float32
+
+
 @lru_cache(maxsize=4096)
-def _work(output: Tensor, tile: tuple[int, ...], rolled_axes: int) -> tuple[int, int, int]:
-    """For one tile: the scalar operations run, those written out in the code, and the bytes loaded."""
+def _work(output: Tensor, tile: tuple[int, ...], rolled_axes: int) -> _Work:
     assert output.body is not None
     sums = reductions(output.body)[::-1]
     spans = dict(zip(output.axes, tile, strict=True)) | {axis: axis.extent for node in sums for axis in node.axes}
     arithmetic = sum(isinstance(node, Call) for node in output.body.walk(sums[0] if sums else None))
     elements, rolled = math.prod(tile), volume(sums[0].axes[:rolled_axes]) if sums else 1
     terms = sum(node.length for node in sums)
-    loaded = sum(
-        SIZES[access.tensor.dtype] * math.prod(_distinct(index, spans) for index in access.indices)
-        for access in accesses(output.body)
-    )
-    return elements * (1 + min(arithmetic, 8) + terms), elements * (1 + min(arithmetic, 8) + terms // rolled), loaded
+    in_one_turn = spans | dict.fromkeys(sums[0].axes[:rolled_axes] if sums else (), 1)
+    in_loop = accesses(sums[0]) if sums else []
+    loaded = distinct = widened = 0
+    for access in accesses(output.body):
+        size = SIZES[access.tensor.dtype]
+        distinct += size * math.prod(_distinct(index, spans) for index in access.indices)
+        count = math.prod(_distinct(index, in_one_turn) for index in access.indices) * (
+            rolled if access in in_loop else 1
+        )
+        loaded, widened = loaded + size * count, widened + count * (size == 2 and access is not output.body)
+    others = 1 + min(arithmetic, 8)
+    return _Work(elements * (others + terms), elements * (others + terms // rolled), loaded, distinct, widened)
 
 
 def _distinct(index: Expr, spans: dict[Axis, int]) -> int:

@@ -38,6 +38,7 @@ class Profile(NamedTuple):
     useful: float = 1.0  # the share of the work that is not padding
     access_bytes: int = 16  # of one global load
     busy_warps: int = 8  # that keep a compute unit's arithmetic busy
+    tail_instructions: int = 0  # for each output, during which a block multiplies nothing
 
     def check(self, device: DeviceInfo) -> None:
         if self.threads > device.max_threads:

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -51,6 +52,13 @@ def neighbours(task: Task, device: DeviceInfo, logs: Iterable[LogIndex]) -> list
     return heapq.nsmallest(_MOST_NEIGHBOURS, all_of_them(), key=lambda neighbour: neighbour.distance)
 
 
+def distance(one: Task, other: Task) -> float:
+    """Infinite where neither could lend the other a config."""
+    (family, point), (other_family, other_point) = _place(one), _place(other)
+    is_related = family == other_family and (one.op == other.op or {one.op, other.op} <= set(PRODUCTS))
+    return math.dist(point, other_point) if is_related else math.inf
+
+
 def _table(log: LogIndex, op: str) -> _Table:
     prefixes = tuple(f"{each}:" for each in (PRODUCTS if op in PRODUCTS else (op,)))
     tables = _tables.setdefault(log, {})
@@ -65,6 +73,7 @@ def _table(log: LogIndex, op: str) -> _Table:
     return tables[prefixes]
 
 
+@lru_cache(maxsize=4096)
 def _place(task: Task) -> _Place:
     return _product_place(task) if task.op in PRODUCTS else _keys_place(task)
 

@@ -13,10 +13,10 @@ from autotune.codegen.plan import Plan
 _MOST_SAMPLES = 3000  # the latest; this bounds the time of a fit
 _LEAST_SAMPLES = 6
 _FAILURE_SLOWDOWN = 10
-_ROUNDS = 80
+_ROUNDS = 120
 _PARAMETERS = {
-    "max_depth": 5,
-    "eta": 0.12,
+    "max_depth": 6,
+    "eta": 0.1,
     "subsample": 0.8,
     "colsample_bynode": 0.4,
     "min_child_weight": 0.3,

@@ -27,7 +27,7 @@ from autotune.spec.errors import DeviceMemoryError, NoKernelError
 _BATCH = 8
 _FIRST_ROUND = 5  # trials, when tasks take turns
 _ROUND = 16
-_WARM_START_TRIALS = 2400
+_WARM_START_TRIALS = 2800
 _MOST_TASKS_AT_ONCE = 3
 _MOST_LOST_TRIALS = 8  # to faults of the surroundings, before a task is given up
 _Result = TypeVar("_Result")
@@ -134,7 +134,9 @@ class Session:
         if not TUNERS[self._options.tuner].uses_model:
             return
         device, room, chosen = self._measurer.device, _WARM_START_TRIALS, []
-        for other in sorted(logs.tasks(), key=lambda other: min((distance(other, task) for task in tasks), default=0)):
+        for other in sorted(
+            logs.tasks(), key=lambda other: min((distance(other, task) for task in tasks), default=(0, 0))
+        ):
             entries = [e for e in logs.entries(other, device) if other not in tasks or e.path != self._log.path]
             if entries and room > 0:
                 chosen.append((other, thinned(entries, _WARM_START_TRIALS // 4)))

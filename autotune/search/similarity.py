@@ -5,14 +5,17 @@ import random
 
 from autotune.language.task import Task
 from autotune.logs.files import Entry
+from autotune.ops import neighbours
 
 
-def distance(one: Task, other: Task) -> float:
-    """Small for tasks of one operator and type that do about as much work on about as much memory."""
+def distance(one: Task, other: Task) -> tuple[float, float]:
+    """Related tasks come first. Of the others, those of one type that do about as much work on as much memory."""
+    if (close := neighbours.distance(one, other)) < math.inf:
+        return close, 0
     a, b = one.definition, other.definition
     sizes = ((a.flops, b.flops), (a.nbytes, b.nbytes), (a.output.size, b.output.size))
     apart = sum(abs(math.log((x + 1) / (y + 1))) for x, y in sizes)
-    return apart + (one.op != other.op) + 10 * (a.output.dtype != b.output.dtype)
+    return math.inf, apart + (one.op != other.op) + 10 * (a.output.dtype != b.output.dtype)
 
 
 def thinned(entries: list[Entry], most: int) -> list[Entry]:

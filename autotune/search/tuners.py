@@ -15,7 +15,8 @@ _CHILDREN = 64
 _PARENTS = 16
 _PLAUSIBLE = 2  # a schedule gets first trials if its estimate is within this factor of the best
 _FIRST_TRIALS = 3
-_TRIALS_OF_A_SHAPE = 2
+_TRIALS_OF_A_SHAPE = 3
+_LEAST_LEADERS = 4  # measured configs, before their neighbours are worth a trial
 _EARLY_TRIALS = 12
 _DESCENTS = 6
 _DESCENT_STEPS = 3
@@ -91,7 +92,7 @@ class ModelTuner(RandomTuner):
         batch = self._take(self._openings(seeds), count)
         slots = [rng.random() for _ in range(count - len(batch))]
         batch += super()._choose(sum(slot < _RANDOM_SHARE for slot in slots), fastest)
-        if fastest and slots:
+        if len(fastest) >= _LEAST_LEADERS and slots:
             leaders = [fastest[0], *fastest[:3]]
             neighbours = self._ranked(self._children(leaders, _CHILDREN, (1, 1, 2)))
             # Not simply the top ones: the model cannot yet know a knob that no trial has moved.

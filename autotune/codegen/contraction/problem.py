@@ -11,6 +11,8 @@ from autotune.language.linear import address, linear_indices, stays_inside
 from autotune.spec.dtypes import SIZES
 from autotune.spec.integers import dense_strides, power_of_two_in
 
+_SLOW_CALLS = {"exp": 5, "div": 7, "tanh": 16, "erf": 20}
+
 
 @dataclass(frozen=True, eq=False)
 class Operand:
@@ -100,6 +102,13 @@ class Contraction:
     def tail_reads(self) -> list[Access]:
         assert self.output.body is not None
         return accesses(self.output.body, skip=self.sum)
+
+    @cached_property
+    def tail_instructions(self) -> int:
+        """For one element, in the time that they keep a GPU busy."""
+        assert self.output.body is not None
+        calls = (node for node in self.output.body.walk(self.sum) if isinstance(node, Call) and not node.is_index)
+        return sum(_SLOW_CALLS.get(node.op, 1) for node in calls)
 
     @cached_property
     def memory_bytes(self) -> int:

@@ -46,12 +46,13 @@ class Wgmma(WgmmaShape):
         loaded = boxes * self.swizzle * (a_cost * self.loaded_rows / self.pair_n + self.tile_n / self.pair_m)
         laps = self.steps / (self.stages - 1) if self.steps > self.stages else self.steps / self.stages
         stored = min(p.m, self.row_pitch) * self.tile_n * SIZES[p.output.dtype] * (2 if self.reads.streamed else 1)
+        finishing = outputs / 24 + outputs / self.splits * p.tail_instructions / 64
         one_tile = Profile(
             blocks=tiles * self.cluster,
             threads=self.threads,
             shared_bytes=self.layout.end,
             registers=34 + self.group_rows * self.tile_n // 128 * (2 if self.chain else 1),
-            math_cycles=boxes * self.swizzle / 32 * self.tile_m / 64 * instruction + self.steps * 20 + outputs / 24,
+            math_cycles=boxes * self.swizzle / 32 * self.tile_m / 64 * instruction + self.steps * 20 + finishing,
             cache_bytes=loaded * (1.5 if self.swizzle < 64 else 1)
             + stored * (1 if self.tma_store else 2.5) / self.splits
             + 4 * outputs * (self.splits > 1),
@@ -60,6 +61,7 @@ class Wgmma(WgmmaShape):
             useful=p.useful(tiles * self.cluster, self.tile_m, self.tile_n, boxes * self.box_depth),
             access_bytes=self.swizzle,
             busy_warps=4,
+            tail_instructions=p.tail_instructions,
         )
         if not self.persistent:
             return one_tile

@@ -4,6 +4,12 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+from autotune.language.reference import evaluate
+from autotune.networks.fusion import fuse
+from autotune.networks.lowering import lower
+from autotune.networks.onnx import read_model
+from autotune.spec.dtypes import numpy_dtype
+
 
 class Model:
     """`m.Relu(x)` adds a node. Arrays and numbers among its inputs become weights."""
@@ -47,6 +53,22 @@ class Model:
 def by_onnx_runtime(model, *inputs):
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     return session.run(None, {each.name: x for each, x in zip(session.get_inputs(), inputs, strict=True)})
+
+
+def by_the_definitions(model, inputs):
+    """Each task by its NumPy reference, which takes no compiling."""
+    reading = read_model(model)
+    reading.require_complete()
+    fuse(reading.graph)
+    steps = lower(reading.graph)
+    memory = {buffer: data() for buffer, data in steps.constants.items()} | dict(zip(steps.inputs, inputs, strict=True))
+    for task, sources, target in steps.steps:
+        tensors, output = task.definition.inputs, task.definition.output
+        flat = [np.ascontiguousarray(memory[buffer]).reshape(-1) for buffer in sources]
+        arrays = {t.name: array.view(numpy_dtype(t.dtype))[: t.size] for t, array in zip(tensors, flat, strict=True)}
+        memory[target] = evaluate(output, arrays).astype(numpy_dtype(output.dtype))
+    ends = zip(steps.outputs, reading.graph.outputs, strict=True)
+    return [memory[buffer].reshape(-1).view(numpy_dtype(v.dtype)).reshape(v.shape) for buffer, v in ends]
 
 
 def resnet(batch=2):

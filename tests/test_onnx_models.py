@@ -10,7 +10,7 @@ import pyopencl as cl
 import pyopencl.array
 import pytest
 from helpers import CPU, assert_right, normal
-from onnx_models import MODELS, Model, by_onnx_runtime, resnet, segmenter
+from onnx_models import MODELS, Model, by_onnx_runtime, by_the_definitions, resnet, segmenter
 
 import autotune
 from autotune.cli import main
@@ -109,6 +109,54 @@ def test_an_activation_is_known_by_its_values(name, spell):
     counts = model_tasks(m.finish(spell(m, m.conv("x", 4, 4)))).counts
     assert next(iter(counts)).act == name
     assert (len(counts) == 1) == (name not in (None, "relu"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "guarded",
+    [
+        lambda m, y: m.Add(m.Relu(y), 1e-9),
+        lambda m, y: m.Clip(y, 1e-12),
+        lambda m, y: m.Clip(m.Sigmoid(y), 1e-7),
+        lambda m, y: m.Clip(m.Sigmoid(y), "", 1 - 1e-6),
+    ],
+)
+def test_a_small_epsilon_is_not_taken_for_rounding(guarded, dtype):
+    m = Model(x=(1, 4, 1, 1))
+    _, rest = model_tasks(m.finish(m.Log(guarded(m, m.conv("x", 4, 4)))), dtype=dtype).counts
+    assert rest.formula != "a/log"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda m: m.Pow("x", np.full((1,) * 5, 2.0)),
+        lambda m: m.Concat(m.Relu(m.Reshape(m.Slice("x", [1], [1], [1]), [1, 0, 2, 2])), "x", axis=1),
+        lambda m: m.MaxPool("x", kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1),
+        lambda m: m.AveragePool("x", kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1),
+    ],
+    ids=["an exponent of higher rank", "an empty part", "a maximum's window overhangs", "a mean's window overhangs"],
+)
+def test_awkward_nodes(make):
+    m, x = Model(x=(1, 3, 2, 2)), normal(1, 3, 2, 2)
+    model = m.finish(make(m))
+    assert_right(*by_the_definitions(model, [x]), *by_onnx_runtime(model, x))
+
+
+def test_a_length_in_float16_does_not_overflow():
+    m = Model(x=(1, 2))
+    [length] = autotune.load_model(m.finish(m.ReduceL2("x")), CPU, dtype="float16")(np.float16([[300, 400]]))
+    assert length.tolist() == [[500]]
+
+
+def test_tasks_are_found_around_whatever_cannot_be_lowered():
+    m = Model(x=(1, 4, 2, 2))
+    deep, padded = m.Reshape("x", [1] * 5 + [2] * 4), m.Pad("x", [0, 0, 1, 1] * 2, np.nan)
+    model = m.finish(m.Transpose(deep), m.conv(padded, 4, 4), m.SequenceLength("boxes"))
+    model.graph.input.append(onnx.helper.make_tensor_sequence_value_info("boxes", onnx.TensorProto.FLOAT, None))
+    counts, passed_over = model_tasks(model)
+    assert [task.h for task in counts if task.op == "conv2d"] == [4]
+    assert {"Reshape with more than 8 axes", "Pad with NaN", "SequenceLength of unknown shape"} <= set(passed_over)
 
 
 def test_what_may_not_be_fused_is_not():

@@ -10,20 +10,16 @@ import onnx
 import pytest
 from helpers import CPU
 from onnx import numpy_helper
+from onnx_models import by_the_definitions
 from packaging.version import Version
 
 import autotune
-from autotune.language.reference import evaluate
-from autotune.networks.fusion import fuse
-from autotune.networks.lowering import lower
-from autotune.networks.onnx import read_model
 from autotune.networks.onnx.reader import CONVERTERS
-from autotune.spec.dtypes import numpy_dtype
 
 # The limits that docs/networks.md states. Any other refusal fails.
 LIMITS = (
     r" (on|to) (u?int|bool|float[468])|on an empty tensor|is empty|in 3 dimensions|in training mode|further outputs"
-    r"|cubic|antialiasing|tf_crop_and_resize|of unknown rank"
+    r"|cubic|antialiasing|tf_crop_and_resize|of unknown shape"
 )
 # Earlier releases expect a result that ONNX Runtime and PyTorch do not give.
 CORRECTED_IN = {"test_resize_downsample_scales_linear_align_corners": "1.24"}
@@ -56,22 +52,6 @@ def prepared(case):
     if op == "LayerNormalization":  # its other outputs are for training
         del model.graph.output[1:], outputs[1:]
     return model, given, outputs
-
-
-def by_the_definitions(model, inputs):
-    """Each task by its NumPy reference, which takes no compiling."""
-    reading = read_model(model)
-    reading.require_complete()
-    fuse(reading.graph)
-    steps = lower(reading.graph)
-    memory = {buffer: data() for buffer, data in steps.constants.items()} | dict(zip(steps.inputs, inputs, strict=True))
-    for task, sources, target in steps.steps:
-        tensors, output = task.definition.inputs, task.definition.output
-        flat = [np.ascontiguousarray(memory[buffer]).reshape(-1) for buffer in sources]
-        arrays = {t.name: array.view(numpy_dtype(t.dtype))[: t.size] for t, array in zip(tensors, flat, strict=True)}
-        memory[target] = evaluate(output, arrays).astype(numpy_dtype(output.dtype))
-    ends = zip(steps.outputs, reading.graph.outputs, strict=True)
-    return [memory[buffer].reshape(-1).view(numpy_dtype(v.dtype)).reshape(v.shape) for buffer, v in ends]
 
 
 def assert_close(case, results, expected):

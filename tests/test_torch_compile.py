@@ -109,6 +109,31 @@ def test_weights_made_under_inference_mode_are_not_taken_for_constants():
         assert agree(fast, model, x)[1][0].act == "relu"
 
 
+def test_a_buffer_made_under_inference_mode_before_or_after_compiling():
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 1), normalised(4)).eval(), torch.randn(1, 4, 3, 3)
+    fast = compiled(model)
+    with torch.inference_mode():
+        agree(fast, model, x)
+        model[1].running_mean = model[1].running_mean * 2
+        for _ in range(2):
+            model[1].running_mean += 1
+            with pytest.warns(autotune.AutotuneWarning, match="replaced under inference_mode"):
+                agree(fast, model, x)
+        torch.compiler.reset()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", autotune.AutotuneWarning)
+            assert agree(fast, model, x)[1][0].weight == "constant"
+
+
+def test_the_step_of_a_fused_optimizer_is_seen():
+    model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(4, 8)
+    fast = compiled(model)
+    agree(fast, model, x)
+    model(x).sum().backward()
+    torch.optim.Adam(model.parameters(), lr=0.1, fused=True).step()
+    agree(fast, model, x)
+
+
 def test_new_shapes(device):
     model = nn.Sequential(nn.Conv2d(4, 4, 3, 2, 1), nn.SiLU(), nn.Flatten(2), nn.AdaptiveAvgPool1d(1), nn.Linear(1, 2))
     fast = compiled(model.to(device).eval())

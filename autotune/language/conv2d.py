@@ -1,5 +1,7 @@
 """The conv2d operator, in NHWC."""
 
+from collections.abc import Callable
+
 from autotune.language import keys, tail
 from autotune.language.definition import Definition
 from autotune.language.expr import Axis, Reduce, Tensor, total
@@ -42,7 +44,7 @@ def _normalize(values: Values) -> None:
     normalize_window(values)
 
 
-def normalize_window(values: Values) -> None:
+def normalize_window(values: Values, size_of: Callable[[Values], tuple[int, ...]] = output_size) -> None:
     values["dilation"] = tuple(d if k > 1 else 1 for k, d in zip(values["kernel"], values["dilation"], strict=True))
     if values["pad"] == "same":
         rows, columns = (
@@ -50,7 +52,7 @@ def normalize_window(values: Values) -> None:
             for axis, (side, stride) in enumerate(zip("hw", values["stride"], strict=True))
         )
         values["pad"] = (rows // 2, columns // 2, rows - rows // 2, columns - columns // 2)
-    if min(output_size(values)) < 1:
+    if min(size_of(values)) < 1:
         reach = f"{_reach(values, 0)}x{_reach(values, 1)}"
         raise ValueError(f"the kernel spans {reach}, more than the {values['h']}x{values['w']} input with its padding")
 

@@ -14,6 +14,7 @@ from autotune.language.tail import ACTIVATIONS
 IDENTITY: Formula = ("a",)
 # How far a spelling's constants, such as 1/6, can have been rounded.
 _SLACK = {"float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3}
+_FAR = 1e3  # beyond it, an activation is either its argument or a constant
 
 
 @cache
@@ -38,4 +39,7 @@ def recognise(formula: Formula, dtype: str) -> str | None:
             for name, known in _known().items()
         }
     name = min(errors, key=errors.__getitem__)
-    return name if errors[name] <= _SLACK[dtype] else None
+    # No rounding moves a value at zero or a plateau. A small epsilon there guards a later log or division.
+    known = _known()[name]
+    is_exact = (_probes() == 0) | ((np.abs(_probes()) > _FAR) & (np.abs(known) < _FAR))
+    return name if errors[name] <= _SLACK[dtype] and np.array_equal(values[is_exact], known[is_exact]) else None

@@ -23,7 +23,7 @@ def pooled_size(values: Values) -> tuple[int, ...]:
 
 
 def _normalize(values: Values) -> None:
-    normalize_window(values)
+    normalize_window(values, pooled_size)
     values["ceil"] = pooled_size(values) != output_size(values)
     if values["kind"] == "mean_padded" and not any(values["pad"]):
         values["kind"] = "mean"

@@ -48,7 +48,8 @@ def binary(call: Call, op: str, left: Value, right: Value | float) -> Value:
 def _chain(call: Call) -> Value:
     require(not (call.setting("broadcast") and call.setting("axis") is not None), "with opset 6's broadcasting")
     if call.op == "Pow" and not call.x.data and call.inputs[1].number in (2, 3):
-        return call.graph.elementwise(("a", *("a", "mul") * int(call.inputs[1].number - 1)), call.x)
+        power = call.graph.elementwise(("a", *("a", "mul") * int(call.inputs[1].number - 1)), call.x)
+        return call.reshaped(power, np.broadcast_shapes(power.shape, call.inputs[1].shape))
     return reduce(partial(binary, call, _BINARY.get(call.op, "add")), call.inputs)
 
 
@@ -64,7 +65,7 @@ def _cast(call: Call) -> Value:
     to = (
         call.inputs[1].dtype if call.op == "CastLike" else onnx.helper.tensor_dtype_to_np_dtype(call.setting("to")).name
     )
-    require(to in FLOATS, f"to {to}")
+    require(to in FLOATS or (to == "float64" and call.dtype), f"to {to}")
     to = call.dtype or to
     return call.x if to == call.x.dtype else call.graph.elementwise(IDENTITY, call.x, dtype=to)
 
@@ -74,11 +75,17 @@ def _dropout(call: Call) -> Value:
     return call.x
 
 
+def _by_channel(call: Call) -> list[Value]:
+    """The inputs after the first, shaped to broadcast along its channels."""
+    return [call.reshaped(each, (-1, *[1] * (len(call.x.shape) - 2))) for each in call.inputs[1:]]
+
+
 def _batch_norm(call: Call) -> Value:
     """A product and a sum, which fold into the layer before."""
     require(not call.setting("training_mode"), "in training mode")
+    require(call.setting("spatial", 1), "with statistics for each position")
     x, graph = call.x, call.graph
-    scale, bias, mean, variance = (call.reshaped(each, (-1, *[1] * (len(x.shape) - 2))) for each in call.inputs[1:])
+    scale, bias, mean, variance = _by_channel(call)
     factor = graph.elementwise(("a", "b", call.setting("epsilon", 1e-5), "add", "sqrt", "div"), scale, variance)
     shift = graph.elementwise(("a", "b", "c", "mul", "sub"), bias, mean, factor)
     return binary(call, "add", binary(call, "mul", x, factor), shift)
@@ -89,12 +96,18 @@ def reduced(call: Call, x: Value, axes: tuple[int, ...], kind: str) -> Value:
     return call.graph.add("reduce", [x], shape, axes=axes, kind=kind) if axes else x
 
 
-def _reduce(kind: str, call: Call) -> Value:
+def _reduce(kind: str, call: Call, x: Value | None = None) -> Value:
     every = () if call.setting("noop_with_empty_axes") else range(len(call.x.shape))
     axes = call.axes(call.setting("axes", None, 1) or every)
-    result = reduced(call, call.x, axes, kind)
+    result = reduced(call, x or call.x, axes, kind)
     kept = [length for axis, length in enumerate(result.shape) if axis not in axes or call.setting("keepdims", 1)]
     return call.reshaped(result, kept)
+
+
+def _length(call: Call) -> Value:
+    """The squares stay in float32, since float16 cannot hold that of 256."""
+    squares = call.graph.elementwise(("a", "a", "mul"), call.x, dtype="float32")
+    return call.graph.elementwise(("a", "sqrt"), _reduce("sum", call, squares), dtype=call.x.dtype)
 
 
 def _normalised(call: Call, kind: str, axes: Any, **settings: Any) -> Value:
@@ -114,6 +127,12 @@ def _layer_norm(call: Call) -> Value:
     return binary(call, "add", y, call.inputs[2]) if call.input(2) else y
 
 
+def _instance_norm(call: Call) -> Value:
+    y = _normalised(call, "standardize", range(2, len(call.x.shape)), epsilon=call.setting("epsilon", 1e-5))
+    scale, bias = _by_channel(call)
+    return binary(call, "add", binary(call, "mul", y, scale), bias)
+
+
 def _global_pool(kind: str, call: Call) -> Value:
     return reduced(call, call.x, tuple(range(2, len(call.x.shape))), kind)
 
@@ -130,8 +149,10 @@ CONVERTERS: dict[str, Converter] = {
     "GlobalAveragePool": partial(_global_pool, "mean"),
     "GlobalMaxPool": partial(_global_pool, "max"),
     "Identity": lambda call: call.x,
+    "InstanceNormalization": _instance_norm,
     "LayerNormalization": _layer_norm,
     "LogSoftmax": partial(_softmax, "log_softmax"),
     "Mean": lambda call: binary(call, "div", _chain(call), len(call.inputs)),
+    "ReduceL2": _length,
     "Softmax": partial(_softmax, "softmax"),
 }

@@ -43,7 +43,7 @@ def _load(path: Path) -> onnx.ModelProto:
 
 
 def declared_shape(info: onnx.ValueInfoProto) -> list[int | str] | None:
-    """A dynamic axis is its name, or "?"."""
+    """A dynamic axis is its name, or "?". None where even the rank is unknown."""
     if not info.type.tensor_type.HasField("shape"):
         return None
     dims = info.type.tensor_type.shape.dim
@@ -58,7 +58,9 @@ def true_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 
 def input_shapes(model: onnx.ModelProto, given: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
     """A shape with an empty name is that of the only input. An axis named in one input takes its length in all."""
-    declared = {each.name: declared_shape(each) for each in true_inputs(model)}
+    declared = {  # a sequence or a map has no shape to ask for, and what reads it is passed over
+        each.name: declared_shape(each) if each.type.HasField("tensor_type") else [] for each in true_inputs(model)
+    }
     if not isinstance(given, Mapping):
         raise WorkloadError(f"shapes must map each input's name to its shape; the inputs are {', '.join(declared)}")
     shapes: dict[str, tuple[int, ...]] = {}

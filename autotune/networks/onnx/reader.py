@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 
 from autotune.language import tail
+from autotune.language.contiguous import MAX_RANK
 from autotune.language.keys import joined
 from autotune.networks.graph import Graph, Value
 from autotune.networks.onnx import arithmetic, layers, resize, shapes
@@ -44,6 +45,7 @@ class ModelReading:
         for each in true_inputs(model):
             value = self._values[each.name] = Value(input_shapes[each.name], self._type_of(each.type))
             self.graph.inputs[each.name] = value
+            self._shapeless.update([] if each.type.HasField("tensor_type") else [value])
         self.output_names = [each.name for each in model.graph.output]
         self._read_names = {name for node in model.graph.node for name in _names_read(node)} | {*self.output_names}
         for position, node in _needed_nodes(model.graph):
@@ -122,7 +124,9 @@ class ModelReading:
         result = CONVERTERS[node.op_type](Call(self.graph, node, inputs, self._opsets.get("", 1), self._dtype))
         results = result if isinstance(result, list) else [result]
         require(not self._read_names.intersection(filter(None, node.output[len(results) :])), "with further outputs")
-        return results
+        ranks = [len(each.shape) for each in (*running, *results)]
+        require(max(ranks) <= MAX_RANK, f"with more than {MAX_RANK} axes")
+        return [_empty(each) if 0 in each.shape else each for each in results]
 
     def _evaluate(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Value]:
         """By the onnx package's own implementation."""
@@ -195,6 +199,11 @@ def _array(tensor: onnx.TensorProto) -> Any:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:
         raise WorkloadError(f"the weight {tensor.name} is damaged: {error}") from None
+
+
+def _empty(value: Value) -> Value:
+    """A tensor with no elements is known without running anything."""
+    return Value.of(np.empty(value.shape, numpy_dtype(value.dtype)))
 
 
 def _is_static(shape: list[int | str] | None) -> bool:

@@ -83,7 +83,7 @@ def _joined(call: Call, parts: list[Value], axis: int) -> Value:
 
 
 def _pad(call: Call) -> Value:
-    x, pads = call.x, call.setting("pads", None, 1)
+    x, pads = call.x, call.setting("pads", call.setting("paddings"), 1)
     axes = call.axes(call.setting("axes", range(len(x.shape)), 3))
     by_axis = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
     if min(pads) < 0:  # that crops
@@ -92,6 +92,8 @@ def _pad(call: Call) -> Value:
     if not any(before + after):
         return x
     value, shape = float(np.ravel(call.setting("value", 0.0, 2))[0]), map(sum, zip(x.shape, before, after, strict=True))
+    require(0 not in x.shape, "on an empty tensor")
+    require(not math.isnan(value), "with NaN")
     settings = {"before": before, "after": after, "mode": call.setting("mode", "constant"), "value": value}
     return call.graph.add("pad", [x], list(shape), **settings)
 

@@ -28,8 +28,8 @@ def backend(
     for name in (options or {}).keys() - _OPTIONS.keys():
         raise AutotuneError(f"unknown option {name!r}: {suggestion(str(name), _OPTIONS)}")
     # A tensor made under inference_mode keeps no count of its changes, so it cannot be taken for a constant.
-    untracked = any(isinstance(each, torch.nn.Parameter) and each.is_inference() for each in example_inputs)
-    for_inference = partial(_compile, options=_OPTIONS | dict(options or {}), has_constants=not untracked)
+    untracked = {at for at, each in enumerate(example_inputs) if isinstance(each, torch.Tensor) and each.is_inference()}
+    for_inference = partial(_compile, options=_OPTIONS | dict(options or {}), untracked=untracked)
     compiler = aot_autograd(inference_compiler=for_inference, fw_compiler=_with_gradients, bw_compiler=_unchanged)
     return compiler(module, example_inputs)
 
@@ -47,9 +47,9 @@ def _with_gradients(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
     return _unchanged(module, inputs)
 
 
-def _compile(module: Any, inputs: Sequence[Any], options: dict[str, Any], has_constants: bool) -> Callable[..., Any]:
-    parameters = torch._guards.TracingContext.get().fw_metadata.static_input_indices if has_constants else ()
-    weights = Weights(module.graph, parameters)
+def _compile(module: Any, inputs: Sequence[Any], options: dict[str, Any], untracked: set[int]) -> Callable[..., Any]:
+    parameters = torch._guards.TracingContext.get().fw_metadata.static_input_indices
+    weights = Weights(module.graph, set(parameters) - untracked)
     reading = GraphReading(module.graph, weights)
     fuse(reading.graph, options["residual_fusion"])
     layers = Layers(replace_products(module, reading), weights, options["target"])

@@ -89,11 +89,11 @@ class Layers:
             list(threads.map(lambda pair: runner_for(*pair), programs))
 
     def _program(self, task: Task, device: Device) -> Program:
-        if task not in self._programs:
+        if not (program := self._programs.get(task)):  # read once, since another thread may clear them
             with dispatch.with_logs_of(self._logs or dispatch.scopes()):
                 _, candidate = dispatch.choose(task, device.info, self._target or device.info.kind)
-            self._programs[task] = candidate.plan.program()
-        return self._programs[task]
+            program = self._programs[task] = candidate.plan.program()
+        return program
 
     def _constants(self) -> list[tuple[Constant | None, Any]]:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():

@@ -3,13 +3,16 @@
 import gc
 import operator
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from autotune.language.reference import Array
+from autotune.spec.errors import AutotuneWarning
 
 
 def has_fixed_shape(value: Any) -> bool:
@@ -19,12 +22,18 @@ def has_fixed_shape(value: Any) -> bool:
 class _Derived(NamedTuple):
     sources: list[weakref.ref[Any]]
     counters: list[Any]
-    stamps: list[tuple[int, int]]
+    stamps: list[object]
     result: Any
 
 
-def _stamps(tensors: list[Any]) -> list[tuple[int, int]]:
-    return [(tensor._version, tensor.data_ptr()) for tensor in tensors]
+def _stamps(tensors: list[Any]) -> list[object]:
+    """Equal for as long as the tensors have not changed."""
+    try:
+        return [(tensor._version, tensor.data_ptr()) for tensor in tensors]
+    except RuntimeError:
+        message = "a weight was replaced under inference_mode, where changes cannot be seen, so every call packs "
+        warnings.warn(message + "the weights again: call torch.compiler.reset()", AutotuneWarning, stacklevel=1)
+        return [object()]
 
 
 def _batch_counters(tensors: list[Any]) -> list[Any]:
@@ -53,6 +62,7 @@ class Weights:
         self._used: set[int] = set()
         self._derived: dict[tuple[int, ...], _Derived] = {}  # models of one class share a compiled graph
         self._lock = threading.Lock()
+        _all_weights.add(self)
 
     def is_constant(self, node: Any) -> bool:
         return node in self._positions or node in self._calls
@@ -87,6 +97,25 @@ class Weights:
             counters = _batch_counters(tensors)
             derived[key] = _Derived(sources, counters, _stamps(tensors + counters), result)
             return result
+
+    def forget(self, identities: set[int]) -> None:
+        """Drops what was derived from any of those tensors."""
+        with self._lock:
+            for key in list(self._derived):
+                if not identities.isdisjoint(key):
+                    self._derived.pop(key, None)
+
+
+def _after_step(optimizer: Any, *_: object) -> None:
+    """A fused optimizer changes parameters without giving them a new version."""
+    if not torch.compiler.is_compiling():
+        stepped = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+        for weights in list(_all_weights):
+            weights.forget(stepped)
+
+
+_all_weights: weakref.WeakSet[Weights] = weakref.WeakSet()
+register_optimizer_step_post_hook(_after_step)
 
 
 def _is_pure(node: Any) -> bool:

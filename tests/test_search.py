@@ -9,6 +9,7 @@ import zlib
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from helpers import H100, PRODUCTS, space_of
@@ -163,6 +164,20 @@ def test_a_time_budget_ends_the_run_and_every_task_gets_a_share(log):
     assert time.monotonic() - start < 30  # far above the budget: this is about ending, not about speed
     assert [result.error for result in results] == [None, None]
     assert sum(result.trials for result in results) == len(trials_in(log))
+
+
+def test_on_a_cpu_no_batch_outlasts_the_budget(log, monkeypatch):
+    clock = [0]
+
+    class SlowToCompile(Simulated):
+        def submit(self, problem, programs):
+            clock[0] += len(programs)  # a second each, all before the first is timed
+            return super().submit(problem, programs)
+
+    run(log, [DENSE], Simulated(), trials=1, tuner="random")
+    monkeypatch.setattr("autotune.search.session.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    [result] = run(log, [DENSE], SlowToCompile(), trials=1000, time_budget=8, tuner="random")
+    assert clock[0] == result.trials - 1 == 7
 
 
 def test_tasks_of_different_operators_overlap_on_a_gpu(log):

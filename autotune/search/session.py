@@ -57,6 +57,8 @@ class _Active:
     is_closing: bool = False
     is_reviewed: bool = False
     lost: int = 0
+    submitted: int = 0
+    started: float = field(default_factory=lambda: time.monotonic())
 
 
 def _in_background(work: Callable[[], _Result]) -> Future[_Result]:
@@ -219,15 +221,24 @@ class Session:
         in_flight = len(active.futures)
         backlog = 0 if measurer.shares_host else max(1, measurer.parallelism // len(self._active))
         left = min(self._trials_left(search), active.last_trial - search.trials) - in_flight
-        count = min(left, _BATCH if search.trials else 1 - in_flight)  # the default goes first, alone
+        count = min(left, self._batch_size(active) if search.trials else 1 - in_flight)  # the default goes first, alone
         if in_flight > backlog or count <= 0:
             return
         if active.tuner.uses_model and search.trials:
             self._refit()
         batch = active.tuner.propose(count, search.fastest(16))
+        active.submitted += len(batch)
         active.is_closing = search.is_spent = len(batch) < count
         for candidate, future in zip(batch, measurer.submit(problem, self._programs(batch)), strict=True):
             active.futures[future] = partial(self._record_trial, active, candidate)
+
+    def _batch_size(self, active: _Active) -> int:
+        """Where a whole batch compiles before any of it is timed, it must fit well into what is left of the budget."""
+        if not self._measurer.shares_host or not self._options.time_budget:
+            return _BATCH
+        now = time.monotonic()
+        fitting = active.submitted * (self._last_trial - now) / max(now - active.started, 1e-6) / 2
+        return max(1, min(_BATCH, int(fitting)))
 
     def _refit(self) -> None:
         if self._fitting and self._fitting.done():

@@ -219,6 +219,10 @@ def test_contiguous_on_the_device_and_into_itself(queue):
 
 def test_a_built_copy_checks_the_view():
     kernel = autotune.build("contiguous:shape=20x20,perm=1x0", CPU)
-    np.testing.assert_array_equal(kernel(W.T), W.T)
-    with pytest.raises(WorkloadError, match="the view given is"):
-        kernel(W)
+    with autotune.collect() as tasks:
+        for view in (W.T, (-W).T):
+            np.testing.assert_array_equal(kernel(view), view)
+    assert tasks.counts == {kernel.task: 2} and len(kernel._layouts) == 1
+    for other in (W, W, W.T[:0]):
+        with pytest.raises(WorkloadError, match="the view given is"):
+            kernel(other)

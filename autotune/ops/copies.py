@@ -7,12 +7,13 @@ from autotune.language.keys import joined
 from autotune.language.task import Task
 from autotune.ops import dispatch
 from autotune.ops.arguments import check_shape, common_dtype
-from autotune.ops.arrays import Array, kind_of, signature
+from autotune.ops.arrays import Array, Kind, kind_of, signature
 from autotune.ops.repeats import GLANCES, remember
 from autotune.ops.runner import Runner, runner_for
 from autotune.spec.dtypes import SIZES
 from autotune.spec.errors import WorkloadError
 from autotune.spec.integers import dense_strides
+from autotune.spec.program import Program
 
 _BY_SIZE = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64", 16: "complex128"}
 _layouts: dict[Any, "Layout"] = {}
@@ -30,28 +31,20 @@ def contiguous(view: Array, out: Array = None, target: str | None = None) -> Arr
     """A C-ordered copy of any permuted, sliced, broadcast or reversed view of up to eight axes."""
     kind = kind_of(view)
     key = (target, dispatch.scopes(), GLANCES[type(view)](view), kind.strides(view), GLANCES[type(out)](out))
-    layout = _layouts.get(key) or remember(_layouts, key, Layout(view, out, target))
-    if layout.has_gradients:
-        kind.check_gradients_off()
-    if out is not None:
-        kind.check_out(out)
-    if 0 in layout.shape:
-        return kind.empty(layout.shape, view) if out is None else out
-    span = kind.span(view, layout.lowest, layout.end, layout.device)
-    task, runner = layout.runners.get(span.offset) or layout.bind(span.offset)
-    dispatch.note_call(task)
-    return runner.run(kind, view, (span,), layout.shape, out)
+    return (_layouts.get(key) or remember(_layouts, key, Layout(view, out, target))).copy(kind, view, out)
 
 
 class Layout:
     """A view's shape and strides as a workload. Only its offset from an aligned address changes between calls."""
 
-    def __init__(self, view: Array, out: Array, target: str | None) -> None:
+    def __init__(self, view: Array, out: Array, target: str | None, only: tuple[Task, Program] | None = None) -> None:
+        """`only` is a built kernel's task and program, which then takes the place of the logs' choice."""
         kind, shape, dtype, where = own = kind_of(view).signature(view)
         name = common_dtype({"view": own, "out": signature(out)})
         self.shape, self.device, self._target = tuple(shape), kind.device(where, target), target
         check_shape("out", signature(out), self.shape)
         self.has_gradients = any(getattr(array, "requires_grad", False) for array in (view, out))
+        self._only = only
         self.runners: dict[int, tuple[Task, Runner]] = {}
 
         size, byte_strides = dtype.itemsize, kind.byte_strides(view)
@@ -65,6 +58,18 @@ class Layout:
         self._keys = f"shape={joined(shape or (1,))},strides={joined(strides or (1,))}"
         self._keys += f",dtype={name if name in SIZES else _BY_SIZE[size]}"
 
+    def copy(self, kind: Kind, view: Array, out: Array) -> Array:
+        if self.has_gradients:
+            kind.check_gradients_off()
+        if out is not None:
+            kind.check_out(out)
+        if 0 in self.shape:
+            return kind.empty(self.shape, view) if out is None else out
+        span = kind.span(view, self.lowest, self.end, self.device)
+        task, runner = self.runners.get(span.offset) or self.bind(span.offset)
+        dispatch.note_call(task)
+        return runner.run(kind, view, (span,), self.shape, out)
+
     def task(self, byte_offset: int) -> Task:
         if byte_offset % self._size:
             raise WorkloadError("the view does not start on a multiple of its element size")
@@ -72,5 +77,7 @@ class Layout:
 
     def bind(self, byte_offset: int) -> tuple[Task, Runner]:
         info, task = self.device.info, self.task(byte_offset)
-        _, candidate = dispatch.choose(task, info, self._target or info.kind)
-        return self.runners.setdefault(byte_offset, (task, runner_for(self.device, candidate.plan.program())))
+        needed, program = self._only or (task, dispatch.choose(task, info, self._target or info.kind)[1].plan.program())
+        if task != needed:
+            raise WorkloadError(f"this kernel is for {needed}, but the view given is {task}")
+        return self.runners.setdefault(byte_offset, (task, runner_for(self.device, program)))

@@ -9,6 +9,7 @@ from autotune.ops.arguments import check_shape, common_dtype, signature_of
 from autotune.ops.arrays import Array, Signature, kind_of, signature
 from autotune.ops.constant import Constant
 from autotune.ops.copies import Layout
+from autotune.ops.repeats import GLANCES, remember
 from autotune.ops.runner import Runner, runner_for
 from autotune.runtime.base import Device
 from autotune.runtime.targets import open_device, resolve
@@ -30,13 +31,14 @@ class Kernel:
         self._names = [tensor.label for tensor in definition.inputs]
         self._outputs = [(definition.shape_of(tensor), tensor.dtype) for tensor in definition.outputs]
         self._bind = lru_cache(maxsize=16)(self._check)
+        self._layouts: dict[Any, Layout] = {}
 
     def __call__(self, *inputs: Array, out: Any = None, **named: Array) -> Any:
         if named or len(inputs) != len(self._names):
             inputs = self._in_order(inputs, named)
-        dispatch.note_call(self.task)
         if self.task.op == "contiguous":
             return self._copy(inputs[0], out)
+        dispatch.note_call(self.task)
         given = () if out is None else tuple(out) if isinstance(out, tuple | list) else (out,)
         runner = self._bind(tuple(map(signature_of, inputs)), tuple(map(signature, given)))
         like = inputs[0]._array if type(inputs[0]) is Constant else inputs[0]
@@ -54,15 +56,13 @@ class Kernel:
         return given or tuple(results)
 
     def _copy(self, view: Array, out: Array) -> Array:
-        kind, layout = kind_of(view), Layout(view, out, self._target)
-        if out is not None:
-            kind.check_out(out)
-        span = None if 0 in layout.shape else kind.span(view, layout.lowest, layout.end, layout.device)
-        if not span or layout.task(span.offset) != self.task:
-            raise WorkloadError(
-                f"this kernel is for {self.task}, but the view given is {span and layout.task(span.offset)}"
-            )
-        return runner_for(layout.device, self._program).run(kind, view, (span,), layout.shape, out)
+        kind = kind_of(view)
+        key = (GLANCES[type(view)](view), kind.strides(view), GLANCES[type(out)](out))
+        if not (layout := self._layouts.get(key)):
+            if 0 in view.shape:
+                raise WorkloadError(f"this kernel is for {self.task}, but the view given is empty")
+            layout = remember(self._layouts, key, Layout(view, out, self._target, (self.task, self._program)))
+        return layout.copy(kind, view, out)
 
     def _in_order(self, inputs: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:
         given = [array for array in inputs if array is not None]

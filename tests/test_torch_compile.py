@@ -109,7 +109,7 @@ def test_weights_made_under_inference_mode_are_not_taken_for_constants():
         assert agree(fast, model, x)[1][0].act == "relu"
 
 
-def test_a_buffer_made_under_inference_mode_before_or_after_compiling():
+def test_a_buffer_made_under_inference_mode_is_not_folded():
     model, x = nn.Sequential(nn.Conv2d(4, 4, 1), normalised(4)).eval(), torch.randn(1, 4, 3, 3)
     fast = compiled(model)
     with torch.inference_mode():
@@ -117,11 +117,6 @@ def test_a_buffer_made_under_inference_mode_before_or_after_compiling():
         model[1].running_mean = model[1].running_mean * 2
         for _ in range(2):
             model[1].running_mean += 1
-            with pytest.warns(autotune.AutotuneWarning, match="replaced under inference_mode"):
-                agree(fast, model, x)
-        torch.compiler.reset()
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", autotune.AutotuneWarning)
             assert agree(fast, model, x)[1][0].weight == "constant"
 
 

@@ -5,145 +5,76 @@ every other node keeps the order of its input, so activations stay NHWC from the
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from autotune.language.network.formula import LONGEST, OPERANDS, composed, is_cheap
 from autotune.language.network.rearrange import MOST_PARTS
-from autotune.language.reference import Array
-from autotune.language.task import Task, task_of
+from autotune.language.task import task_of
 from autotune.networks.graph import PRODUCTS, Graph, Node, Value
 from autotune.networks.pending import Order, Pending, View
 from autotune.networks.products import channels_last, product_task
-from autotune.spec.dtypes import FLOATS, numpy_dtype
+from autotune.networks.storage import Steps, Storage, in_order
+from autotune.spec.dtypes import FLOATS
 from autotune.spec.errors import WorkloadError
 
 
-class Step(NamedTuple):
-    task: Task
-    inputs: tuple[int, ...]  # buffers, in the order of the task's inputs
-    output: int
-
-
-@dataclass
-class Steps:
-    """Buffers are numbered. The caller's inputs and outputs are C-ordered, and each output has its own buffer."""
-
-    inputs: list[int] = field(default_factory=list)
-    outputs: list[int] = field(default_factory=list)
-    constants: dict[int, Callable[[], Array]] = field(default_factory=dict)
-    steps: list[Step] = field(default_factory=list)
-
-
 def lower(graph: Graph) -> Steps:
-    return _Lowering(graph).steps
+    lowering, made_by_others = _Lowering(graph), {node.output for node in graph.nodes if node.op == "opaque"}
+    lowering.steps.inputs = [lowering.new(value) for value in graph.inputs.values()]
+    for node in graph.nodes:
+        lowering.add(node)
+    ours = (v for v in graph.outputs if v.dtype in FLOATS and 0 not in v.shape and v not in made_by_others)
+    lowering.steps.outputs = [lowering.own_buffer(value) for value in ours]
+    return lowering.steps
 
 
-class _Lowering:
+class _Lowering(Storage):
+    """It has a method for each op of the graph."""
+
     def __init__(self, graph: Graph) -> None:
-        self.steps, self._graph, self._readers = Steps(), graph, graph.readers()
-        self._buffers = 0
-        self._pending: dict[Value, Pending] = {}
-        self._stored: dict[tuple[Value, Order, str], int] = {}
-        for value in graph.inputs.values():
-            self.steps.inputs.append(self._new(value))
-        for node in graph.nodes:
-            try:
-                (self._product if node.op in PRODUCTS else getattr(self, f"_{node.op}"))(node)
-            except WorkloadError as error:
-                raise WorkloadError(f"{node.label}: {error}") from None
-        made_by_others = {node.output for node in graph.nodes if node.op == "opaque"}
-        for value in graph.outputs:
-            if value.dtype in FLOATS and 0 not in value.shape and value not in made_by_others:
-                self.steps.outputs.append(self._own_buffer(value))
+        super().__init__()
+        self._graph, self._readers = graph, graph.readers()
 
-    def _buffer(self) -> int:
-        self._buffers += 1
-        return self._buffers
-
-    def _new(self, value: Value, order: Order | None = None) -> int:
-        buffer = self._buffer()
-        self._pending[value] = Pending.stored(buffer, value.shape, value.dtype, order or _in_order(value))
-        return buffer
-
-    def _emit(self, task: Task, inputs: Sequence[int], output: int) -> int:
-        self.steps.steps.append(Step(task, tuple(inputs), output))
-        return output
-
-    def _operand(self, value: Value, dtype: str) -> Pending:
-        """Constants take the type of what they meet."""
-        if value.data:
-            order = _in_order(value)
-            return Pending.stored(self._in_memory(value, order, dtype), value.shape, dtype, order)
-        return self._pending[value]
-
-    def _store(self, pending: Pending, order: Order) -> Pending:
-        task, buffers = pending.task(order)
-        return Pending.stored(self._emit(task, buffers, self._buffer()), pending.shape, pending.dtype, order)
-
-    def _in_memory(self, value: Value, order: Order, dtype: str) -> int:
-        """A buffer that holds the value densely, with its axes in `order`."""
-        key = (value, order, dtype)
-        if key not in self._stored:
-            if value.data:
-                self._stored[key] = self._buffer()
-                self.steps.constants[self._stored[key]] = partial(_laid_out, value, order, dtype)
-            else:
-                pending = self._pending[value]
-                self._stored[key] = (
-                    (pending if pending.is_dense(order) else self._store(pending, order)).views[0].buffer
-                )
-        return self._stored[key]
-
-    def _own_buffer(self, value: Value) -> int:
-        order = _in_order(value)
-        buffer = self._in_memory(value, order, value.dtype)
-        sizes = {step.output: step.task.definition.output.nbytes for step in self.steps.steps}
-        if (
-            buffer not in self.steps.outputs
-            and sizes.get(buffer) == math.prod(value.shape) * numpy_dtype(value.dtype).itemsize
-        ):
-            return buffer
-        return self._store(Pending.stored(buffer, value.shape, value.dtype, order), order).views[0].buffer
+    def add(self, node: Node) -> None:
+        try:
+            (self._product if node.op in PRODUCTS else getattr(self, f"_{node.op}"))(node)
+        except WorkloadError as error:
+            raise WorkloadError(f"{node.label}: {error}") from None
 
     def _order(self, node: Node) -> Order:
         """Its main input's. A node that makes an output of the model turns its inputs instead, which are smaller."""
         main = next((each for each in node.inputs if not each.data), None)
         is_last = node.output in self._graph.outputs and node.op != "reduce"
-        return _in_order(node.output) if is_last or not main else self._pending[main].order()
+        return in_order(node.output) if is_last or not main else self.pending[main].order()
 
     def _keep(self, value: Value, pending: Pending) -> None:
         """What several nodes read is computed once, unless each takes a part, as in a split."""
         size, readers = math.prod(value.shape), self._readers.get(value, [])
         read = sum(min(size, math.prod(each.output.shape)) if each.op == "view" else size for each in readers)
         is_shared = read + size * (value in self._graph.outputs) > size and not pending.is_view
-        self._pending[value] = self._store(pending, pending.order()) if is_shared else pending
+        self.pending[value] = self.store(pending, pending.order()) if is_shared else pending
 
     def _opaque(self, node: Node) -> None:
         """Only when tasks are listed: such a model does not load."""
-        self._new(node.output, channels_last(4) if len(node.output.shape) == 4 else None)
+        self.new(node.output, channels_last(4) if len(node.output.shape) == 4 else None)
 
     def _view(self, node: Node) -> None:
-        pending, rearrange = self._pending[node.inputs[0]], node.settings["rearrange"]
-        moved = pending.rearranged(rearrange) or self._store(pending, _in_order(node.inputs[0])).rearranged(rearrange)
+        pending, rearrange = self.pending[node.inputs[0]], node.settings["rearrange"]
+        moved = pending.rearranged(rearrange) or self.store(pending, in_order(node.inputs[0])).rearranged(rearrange)
         assert moved is not None
         self._keep(node.output, moved)
 
     def _elementwise(self, node: Node) -> None:
         shape, size = node.output.shape, math.prod(node.output.shape)
         source = next(each.dtype for each in node.inputs if not each.data)
-        operands = {each: self._operand(each, source) for each in node.inputs if each.number is None}
+        operands = {each: self.operand(each, source) for each in node.inputs if each.number is None}
         for value, pending in operands.items():
             is_repeated = math.prod(value.shape) < size and not is_cheap(pending.formula)
             if not pending.is_view and (is_repeated or pending.views[0].dtype != source):
-                operands[value] = self._store(pending, pending.order())
+                operands[value] = self.store(pending, pending.order())
         if not (result := self._joined(node, operands, shape)):
             stored = {
-                value: each if each.is_view else self._store(each, each.order()) for value, each in operands.items()
+                value: each if each.is_view else self.store(each, each.order()) for value, each in operands.items()
             }
             result = self._joined(node, stored, shape)
         assert result is not None
@@ -165,18 +96,18 @@ class _Lowering:
 
     def _product(self, node: Node) -> None:
         (x, w, bias, residual), dtype, rank = node.inputs, node.output.dtype, len(node.output.shape)
-        order = channels_last(rank) if node.op == "conv2d" else _in_order(node.output)
+        order = channels_last(rank) if node.op == "conv2d" else in_order(node.output)
         if node.op == "dense" and not x.data:  # its rows may lie in any order
-            order = (*(axis for axis in self._pending[x].order() if axis != rank - 1), rank - 1)
-        orders = (order, order if node.op == "conv2d" else _in_order(w), (0,), order)
+            order = (*(axis for axis in self.pending[x].order() if axis != rank - 1), rank - 1)
+        orders = (order, order if node.op == "conv2d" else in_order(w), (0,), order)
         given = [(each, own) for each, own in zip((x, w, bias, residual), orders, strict=True) if each]
-        buffers = [self._in_memory(each, own, dtype) for each, own in given]
-        self._emit(product_task(node, x.shape, w.shape, dtype), buffers, self._new(node.output, order))
+        buffers = [self.in_memory(each, own, dtype) for each, own in given]
+        self.emit(product_task(node, x.shape, w.shape, dtype), buffers, self.new(node.output, order))
 
     def _one_task(self, node: Node, order: Order, **keys: Any) -> None:
         dtype = node.output.dtype
-        buffer = self._in_memory(node.inputs[0], order, dtype)
-        self._emit(task_of(f"net.{node.op}", keys | {"dtype": dtype}), [buffer], self._new(node.output, order))
+        buffer = self.in_memory(node.inputs[0], order, dtype)
+        self.emit(task_of(f"net.{node.op}", keys | {"dtype": dtype}), [buffer], self.new(node.output, order))
 
     def _pool(self, node: Node) -> None:
         n, c, *sides = node.inputs[0].shape
@@ -203,18 +134,9 @@ class _Lowering:
     def _concat(self, node: Node) -> None:
         order, dtype, shape = self._order(node), node.output.dtype, node.output.shape
         rows = math.prod(shape[axis] for axis in order[: order.index(node.settings["axis"])])
-        parts = [(self._in_memory(each, order, dtype), math.prod(each.shape) // rows) for each in node.inputs]
+        parts = [(self.in_memory(each, order, dtype), math.prod(each.shape) // rows) for each in node.inputs]
         while parts:
             (buffers, widths), parts = zip(*parts[:MOST_PARTS], strict=True), parts[MOST_PARTS:]
-            output = self._buffer() if parts else self._new(node.output, order)
-            self._emit(task_of("net.concat", {"rows": rows, "parts": widths, "dtype": dtype}), buffers, output)
+            output = self.buffer() if parts else self.new(node.output, order)
+            self.emit(task_of("net.concat", {"rows": rows, "parts": widths, "dtype": dtype}), buffers, output)
             parts = parts and [(output, sum(widths)), *parts]
-
-
-def _in_order(value: Value) -> Order:
-    return tuple(range(len(value.shape)))
-
-
-def _laid_out(constant: Value, order: Order, dtype: str) -> Array:
-    with np.errstate(over="ignore"):
-        return constant.array().transpose(order).astype(numpy_dtype(dtype), order="C")

@@ -1,46 +1,26 @@
 """`autotune.load_model`."""
 
-import math
 import os
 import shlex
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from autotune.language.task import Task
 from autotune.logs.files import PathLike
 from autotune.networks.fusion import fuse
 from autotune.networks.graph import Graph
-from autotune.networks.lowering import Steps, lower
+from autotune.networks.lowering import lower
 from autotune.networks.onnx import Shapes, read_model
+from autotune.networks.players import GraphPlayer, Player, Port
 from autotune.networks.resident import Resident
 from autotune.ops import dispatch
 from autotune.ops.arguments import check_shape, common_dtype
-from autotune.ops.arrays import Array, Kind, kind_of
-from autotune.ops.runner import outlive_graphs
-from autotune.runtime.base import Device, Handle, Stream
+from autotune.ops.arrays import Array, kind_of
+from autotune.runtime.base import Device
 from autotune.runtime.targets import Target, open_device, resolve
-from autotune.spec.dtypes import SIZES
 from autotune.spec.errors import AutotuneWarning, WorkloadError
-
-
-class Port(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * SIZES[self.dtype]
-
-
-def tasks_of(steps: Steps) -> dispatch.Collected:
-    tasks = dispatch.Collected()
-    tasks.counts = Counter(step.task for step in steps.steps)
-    tasks.extend(tasks.counts)
-    return tasks
 
 
 class Network:
@@ -53,7 +33,7 @@ class Network:
         self.inputs = [Port(name, value.shape, value.dtype) for name, value in graph.inputs.items()]
         self.outputs = [Port(name, v.shape, v.dtype) for name, v in zip(output_names, graph.outputs, strict=True)]
         self._steps, self._target = lower(graph), target
-        self.tasks = tasks_of(self._steps)
+        self.tasks = dispatch.Collected(step.task for step in self._steps.steps)
         device = open_device(target)
         with dispatch.collect():  # `load_model` gives one warning for all
             chosen = {task: dispatch.choose(task, device.info, str(target)) for task in self.tasks}
@@ -61,13 +41,13 @@ class Network:
         self._programs = {task: candidate.plan.program() for task, (_, candidate) in chosen.items()}
         self._lock = threading.Lock()  # calls share the network's buffers
         with device.current():
-            self._on: dict[Device, _Player] = {device: self._player(device)}
+            self._on: dict[Device, Player] = {device: self._player(device)}
 
-    def _player(self, device: Device) -> "_Player":
+    def _player(self, device: Device) -> Player:
         resident = Resident(device, self._steps, self._programs)
         if device.info.kind == "cuda":
-            return _GraphPlayer(device, resident, self.inputs, self.outputs)
-        return _Player(device, resident)
+            return GraphPlayer(device, resident, self.inputs, self.outputs)
+        return Player(device, resident)
 
     @property
     def resident(self) -> Resident:
@@ -114,44 +94,6 @@ class Network:
                 raise WorkloadError(f"{name} is {kind.dtype_name(dtype)}, but the model needs {needed}: cast it")
             check_shape(name, signatures[name], shape)
         return [given[name] for name in names]
-
-
-class _Player:
-    def __init__(self, device: Device, resident: Resident) -> None:
-        self.resident, self._device = resident, device
-        self._last_stream: Stream = None
-
-    def play(self, kind: Kind, sources: list[Any], stores: list[Any], stream: Stream) -> None:
-        if self._last_stream not in (None, stream):
-            self._device.synchronize(self._last_stream)
-        self._last_stream = stream
-        self.resident.launch([*map(kind.handle, sources)], [*map(kind.handle, stores)], stream)
-
-
-class _GraphPlayer(_Player):
-    """A graph has fixed addresses, so the caller's arrays are copied in and out around it."""
-
-    def __init__(self, device: Any, resident: Resident, inputs: list[Port], outputs: list[Port]) -> None:
-        from autotune.runtime.cuda_graph import CudaGraph
-
-        super().__init__(device, resident)
-        self._memory = [device.allocate(port.nbytes) for port in (*inputs, *outputs)]
-        ends: list[tuple[Handle, int]]
-        ends = [(each.handle, port.nbytes) for each, port in zip(self._memory, (*inputs, *outputs), strict=True)]
-        self._inputs, self._outputs = ends[: len(inputs)], ends[len(inputs) :]
-        handles = [[handle for handle, _ in side] for side in (self._inputs, self._outputs)]
-        self._graph = CudaGraph(device, lambda stream: resident.launch(handles[0], handles[1], stream))
-        device.synchronize(device.stream)
-
-    def play(self, kind: Kind, sources: list[Any], stores: list[Any], stream: Stream) -> None:
-        inputs, outputs = [*map(kind.handle, sources)], [*map(kind.handle, stores)]
-        if kind.is_capturing(stream):  # the caller's own graph takes the launches, with no copies
-            self.resident.launch(inputs, outputs, stream)
-            outlive_graphs(self, *(sources + stores if kind.library != "PyTorch" else ()))
-            return
-        before = [(own, theirs, nbytes) for (own, nbytes), theirs in zip(self._inputs, inputs, strict=True)]
-        after = [(theirs, own, nbytes) for (own, nbytes), theirs in zip(self._outputs, outputs, strict=True)]
-        self._graph.replay(stream, before, after)
 
 
 def load_model(

@@ -1,4 +1,4 @@
-"""The task of a fused product, and its weights in the form that the task takes."""
+"""The task of a fused product, and the order of axes that it takes."""
 
 import math
 from collections.abc import Sequence

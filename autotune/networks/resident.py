@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from autotune.language.task import Task
 from autotune.measure.local import usable_cores
-from autotune.networks.lowering import Step, Steps
 from autotune.networks.memory import assign_slots
+from autotune.networks.storage import Step, Steps
 from autotune.runtime.base import Allocation, Device, Executable, Handle, Stream, as_bytes
 from autotune.spec.program import Program, TensorMap
 

@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -94,9 +94,9 @@ def apply_best(*logs: PathLike, strict: bool = False) -> Iterator[None]:
 class Collected(list[Task]):
     """Distinct tasks, in the order of their first call. `tune` weighs them by their `counts`."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.counts: Counter[Task] = Counter()
+    def __init__(self, calls: Iterable[Task] = ()) -> None:
+        self.counts = Counter(calls)
+        super().__init__(self.counts)
 
 
 @contextmanager

@@ -50,7 +50,7 @@ def _pool(call: Call) -> Value:
     window = _window(call, kernel)
     if kernel == x.shape[2:] and not any(window["pad"]) and max(window["dilation"]) == 1:
         return reduced(call, x, tuple(range(2, len(x.shape))), kind.removesuffix("_padded"))
-    settings = window | {"kernel": (1, *kernel)[-2:], "ceil": bool(call.setting("ceil_mode")), "kind": kind}
+    settings: dict[str, Any] = dict(window, kernel=(1, *kernel)[-2:], ceil=bool(call.setting("ceil_mode")), kind=kind)
     size = pooled_size(task_of("net.pool", _image(x) | {"c": x.shape[1]} | settings).values)
     return call.graph.add("pool", [x], x.shape[:2] + size[2 - len(x.shape) :], **settings)
 

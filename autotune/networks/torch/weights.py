@@ -3,7 +3,6 @@
 import gc
 import operator
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from autotune.language.reference import Array
-from autotune.spec.errors import AutotuneWarning
 
 
 def has_fixed_shape(value: Any) -> bool:
@@ -22,18 +20,12 @@ def has_fixed_shape(value: Any) -> bool:
 class _Derived(NamedTuple):
     sources: list[weakref.ref[Any]]
     counters: list[Any]
-    stamps: list[object]
+    stamps: list[tuple[int, int]]
     result: Any
 
 
-def _stamps(tensors: list[Any]) -> list[object]:
-    """Equal for as long as the tensors have not changed."""
-    try:
-        return [(tensor._version, tensor.data_ptr()) for tensor in tensors]
-    except RuntimeError:
-        message = "a weight was replaced under inference_mode, where changes cannot be seen, so every call packs "
-        warnings.warn(message + "the weights again: call torch.compiler.reset()", AutotuneWarning, stacklevel=1)
-        return [object()]
+def _stamps(tensors: list[Any]) -> list[tuple[int, int]]:
+    return [(tensor._version, tensor.data_ptr()) for tensor in tensors]
 
 
 def _batch_counters(tensors: list[Any]) -> list[Any]:

@@ -132,3 +132,11 @@ def test_the_checker_needs_no_64_bit_integers_on_an_embedded_device():
     source = checker_source("opencl", False, "float16")
     without = "#undef cles_khr_int64\n#define __EMBEDDED_PROFILE__ 1\n#define long absent\n"
     assert open_device(resolve(CPU)).compile(without + source)
+
+
+def test_the_cpu_cores_prefetch_is_left_out_where_the_compiler_goes_through_spir():
+    simulator = next(filter(opencl.is_simulator, opencl.all_devices()), None) or pytest.skip("needs Oclgrind")
+    [launch] = space_of("dense:m=2,n=4,k=4", cpu_info(), "dense.cpu", pack_b=False, vector=4).default.plan.program().run
+    assert "__builtin_prefetch" in launch.source
+    device = opencl.OpenCLDevice(simulator)
+    assert device.load(launch, device.compile(launch.source))

@@ -54,8 +54,7 @@ def _suggest(task: Task, device: DeviceInfo) -> Iterator[Config]:
     vector = min(8, widest) if is_transpose else widest
     for across, threads in itertools.product((8, 16), (256, 128, 64)):
         lines = vector if is_transpose else 1
-        shape = {"vector": vector, "lines": lines, "patch_across": across, "patch_down": 16, "threads": threads}
-        yield {**shape, "overlap": "start"}
+        yield {"vector": vector, "lines": lines, "patch_across": across, "patch_down": 16, "threads": threads}
 
 
 SCHEDULES = [Schedule("contiguous.tiled", "contiguous", lambda task, device: True, _stages, _suggest)]

@@ -57,7 +57,7 @@ def _suggest(task: Task, device: DeviceInfo) -> Iterator[Config]:
         vectors, ((1, 1), (1, 2), (1, 4), (2, 2), (2, 4)), (0, 1, 3)
     ):
         shape = {"vector": vector, "tile_h": tile_h, "tile_w": tile_w, "tile_groups": 2, "rolled_axes": rolled}
-        yield {**shape, "threads": 128, "half_sums": True, "overlap": "start"}
+        yield {**shape, "threads": 128, "half_sums": True}
 
 
 def _applies(task: Task, device: DeviceInfo) -> bool:

@@ -139,7 +139,7 @@ def test_placements():
 
 
 def test_only_a_reduction_over_outer_axes_goes_by_columns():
-    column = draft_of(lambda x, w, r: compute(64, lambda j: autotune.sum(x[r, j], r)))
+    column = draft_of(lambda x, w, r: compute(64, lambda j: autotune.sum(x[r, j], r)), shape=(96, 96))
     row = draft_of(lambda x, w, r: compute(64, lambda i: autotune.sum(x[i, r], r)))
     assert [kinds(placements.reduce_columns, each) for each in (column, row, draft_of(product))] == [
         ["columns"],

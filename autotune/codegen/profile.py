@@ -39,6 +39,7 @@ class Profile(NamedTuple):
     access_bytes: int = 16  # of one global load
     busy_warps: int = 8  # that keep a compute unit's arithmetic busy
     tail_instructions: int = 0  # for each output, during which a block multiplies nothing
+    cluster: int = 1
 
     def check(self, device: DeviceInfo) -> None:
         if self.threads > device.max_threads:
@@ -56,9 +57,16 @@ class Profile(NamedTuple):
         by_registers = _REGISTERS_PER_UNIT // (128 * round_up(self.registers, 8)) * 128 // threads
         return max(1, min(32, _THREADS_PER_UNIT // threads, by_registers, shared // (self.shared_bytes + 1024)))
 
+    def usable_units(self, device: DeviceInfo) -> int:
+        """A cluster lies within one group of about 16 compute units, and the groups differ, so some units stay idle."""
+        if self.cluster <= 2:
+            return device.compute_units
+        return max(self.cluster, device.compute_units * 10 // 11 * (16 - 16 % self.cluster) // 16)
+
     def analysis(self, device: DeviceInfo) -> dict[str, float]:
         """Occupancy and the roofline's terms, in seconds."""
-        per_unit = ceil_div(self.blocks, device.compute_units)
+        units = self.usable_units(device)
+        per_unit = ceil_div(self.blocks, units)
         resident = self.resident_blocks(device)
         warps = min(resident, per_unit) * ceil_div(self.threads, 32)
         cycle = 1 / device.clock_hz
@@ -75,7 +83,7 @@ class Profile(NamedTuple):
         return {
             "resident_blocks": resident,
             "warps": warps,
-            "waves": self.blocks / (device.compute_units * resident),
+            "waves": self.blocks / (units * resident),
             "last_wave_fill": self.blocks / (device.compute_units * per_unit),
             "arithmetic": arithmetic,
             "cache": cache,

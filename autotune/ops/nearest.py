@@ -29,7 +29,7 @@ _DONORS = 8
 _SKETCH_DONORS = 2  # each one's sketches have to be derived
 _FARTHEST = 8.0
 # The knobs that fit a config to a shape, and how many options away each is tried.
-_REFITTED = {"tile_n": 2, "tile_m": 1, "split_k": 1, "rows": 1, "row_tiles": 1, "tile_w": 1}
+_REFITTED = {"tile_n": 2, "tile_m": 1, "split_k": 1, "spread_rows": 1, "rows": 1, "row_tiles": 1, "tile_w": 1}
 _SHARES = ("arithmetic_share", "cache_share", "memory_share", "latency_share")
 _SAMPLED_DEFAULTS = 6  # of each schedule's suggestions
 _DEFAULT_HANDICAP = 1.3  # the default rule picks by the estimate, and so profits from its errors

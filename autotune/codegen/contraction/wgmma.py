@@ -61,6 +61,7 @@ class Wgmma(WgmmaShape):
             useful=p.useful(tiles * self.cluster, self.tile_m, self.tile_n, boxes * self.box_depth),
             access_bytes=self.swizzle,
             busy_warps=4,
+            cluster=self.cluster,
             tail_instructions=p.tail_instructions,
         )
         if not self.persistent:

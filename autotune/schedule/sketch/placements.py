@@ -167,7 +167,7 @@ def vectorise_map(draft: Draft) -> Iterator[Draft]:
         short = [count for count in rolled if not window or volume(window.axes[count:]) <= _LONGEST_WINDOW]
         for vector, lines in itertools.product(vectors, (1, 4)):
             shape = {"vector": vector, "lines": lines, "patch": 16, "rolled_axes": short[0]}
-            yield {**shape, "threads": 64 if spans else 128, "overlap": "start"}
+            yield {**shape, "threads": 64 if spans else 128}
 
     yield draft.placing(Part(tensor, "map", stages, suggest)).noting(tensor.label)
 

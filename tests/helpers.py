@@ -65,6 +65,16 @@ def as_gpu(info):
     return replace(info, is_cpu=False, vector_lanes=1, compute_units=8, shared_bytes=48 << 10, max_threads=256)
 
 
+def device_of(target):
+    """A record names its device. Its limits stand here, so a file for a new sort of device needs a line."""
+    like = {
+        ("cuda", True): H100,
+        ("opencl", True): replace(as_gpu(cpu_info()), max_threads=1024, shared_bytes=(48 << 10) - 64),
+        ("opencl", False): replace(cpu_info(), vector_lanes=16),
+    }[target.kind, "H100" in target.device or "H200" in target.device]
+    return replace(like, name=target.device, compute_units=target.compute_units)
+
+
 def space_of(workload, device, pattern=None, **fixed):
     return Space(Task.parse(workload), device, [pattern] if pattern else (), fixed)
 

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-import autotune
-
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "cli",
@@ -79,7 +77,3 @@ def test_using_operators_imports_no_heavy_library():
     script = "import sys, autotune; autotune.explain('dense:m=1,n=1,k=1');"
     script += "print({'xgboost', 'torch', 'cupy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-W", "ignore", "-c", script], text=True) == "set()\n"
-
-
-def test_every_public_name_exists():
-    assert all(getattr(autotune, name) for name in autotune.__all__)

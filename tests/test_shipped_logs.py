@@ -1,11 +1,10 @@
 """Whatever tuning_logs/ holds must still build. Nothing here depends on which records those are."""
 
 import tomllib
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import H100, as_gpu, cpu_info
+from helpers import device_of
 
 from autotune import Task
 from autotune.cli.sources import read_tasks
@@ -17,16 +16,6 @@ from autotune.schedule.space import Space
 FOLDER = Path(__file__).parents[1] / "tuning_logs"
 FILES = sorted(FOLDER.glob("*.jsonl"))
 pytestmark = pytest.mark.filterwarnings("error::autotune.AutotuneWarning")
-
-
-def device_of(target):
-    """A record names its device. Its limits stand here, so a file for a new sort of device needs a line."""
-    like = {
-        ("cuda", True): H100,
-        ("opencl", True): replace(as_gpu(cpu_info()), max_threads=1024, shared_bytes=(48 << 10) - 64),
-        ("opencl", False): replace(cpu_info(), vector_lanes=16),
-    }[target.kind, "H100" in target.device or "H200" in target.device]
-    return replace(like, name=target.device, compute_units=target.compute_units)
 
 
 def candidate_of(record, device):

@@ -17,7 +17,7 @@ from autotune.spec.errors import WorkloadError, suggestion
 OPERATORS = {
     operator.name: operator for operator in (DENSE, BATCH_MATMUL, CONV2D, CONTIGUOUS, EINSUM, *NETWORK_OPERATORS)
 }
-_BUILT_IN = frozenset(OPERATORS)
+BUILT_IN = frozenset(OPERATORS)
 LONGEST_WORKLOAD = 10_000  # characters
 MOST_ELEMENTS = 1 << 40  # of a tensor
 
@@ -52,7 +52,7 @@ class Task:
     @property
     def digest(self) -> str:
         """Of a user's definition. Empty for a built-in operator."""
-        return "" if self.op in _BUILT_IN else self.definition.digest
+        return "" if self.op in BUILT_IN else self.definition.digest
 
     @cached_property
     def definition(self) -> Definition:
@@ -86,7 +86,7 @@ class Task:
 
 def register(operator: Operator) -> None:
     """A user's operator replaces an earlier one of its name, as when a notebook cell runs again."""
-    if operator.name in _BUILT_IN:
+    if operator.name in BUILT_IN:
         raise WorkloadError(f"{operator.name} is a built-in operator: give the workload another name")
     OPERATORS[operator.name] = operator
     _parse.cache_clear()

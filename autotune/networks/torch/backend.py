@@ -11,13 +11,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 from autotune.networks.fusion import fuse
+from autotune.networks.torch import OPTIONS
 from autotune.networks.torch.layers import Layers
 from autotune.networks.torch.reader import GraphReading
 from autotune.networks.torch.rewrite import replace_products
 from autotune.networks.torch.weights import Weights
 from autotune.spec.errors import AutotuneError, AutotuneWarning, suggestion
-
-_OPTIONS: dict[str, Any] = {"target": None, "residual_fusion": True, "inductor": True}
 
 
 def backend(
@@ -25,11 +24,11 @@ def backend(
 ) -> Callable[..., Any]:
     if mode not in (None, "default"):
         raise AutotuneError(f"the autotune backend has no mode {mode!r}: capture the call in a torch.cuda.graph")
-    for name in (options or {}).keys() - _OPTIONS.keys():
-        raise AutotuneError(f"unknown option {name!r}: {suggestion(str(name), _OPTIONS)}")
+    for name in (options or {}).keys() - OPTIONS.keys():
+        raise AutotuneError(f"unknown option {name!r}: {suggestion(str(name), OPTIONS)}")
     # A tensor made under inference_mode keeps no count of its changes, so it cannot be taken for a constant.
     untracked = {at for at, each in enumerate(example_inputs) if isinstance(each, torch.Tensor) and each.is_inference()}
-    for_inference = partial(_compile, options=_OPTIONS | dict(options or {}), untracked=untracked)
+    for_inference = partial(_compile, options=OPTIONS | dict(options or {}), untracked=untracked)
     compiler = aot_autograd(inference_compiler=for_inference, fw_compiler=_with_gradients, bw_compiler=_unchanged)
     return compiler(module, example_inputs)
 

@@ -61,7 +61,12 @@ def test_devices(cli):
     rows = json.loads(cli("devices", "--json")[1])
     assert {row["target"].partition(":")[0] for row in rows} == {"cuda", "opencl"}
     assert all(row["device"] or row["note"] for row in rows)
-    assert "the default" in cli("devices")[1]
+    table = cli("devices")[1]
+    assert "the default" in table and " \n" not in table
+
+
+def test_help_cuts_no_summary_short(cli):
+    assert "..." not in cli("--help")[1].partition("Commands:")[2]
 
 
 @pytest.mark.parametrize(
@@ -71,6 +76,10 @@ def test_devices(cli):
         (["tasks", "bad.txt"], "bad.txt:2: "),
         (["tasks", "missing.txt"], "No such file"),
         (["tasks", "."], "directory"),
+        (["tasks", "my_ops.py"], "give it with --import"),
+        (["tasks", "my_op:n=4"], "as by --import"),
+        (["tasks", "model.PT"], "must be an .onnx file"),
+        (["tasks", "my.log"], "given as --log"),
         (["tune"], "Missing argument"),
         (["tune", DENSE, "--trails", "3"], "--trials"),
         (["tune", DENSE, "--trials", "0"], "at least 1"),
@@ -86,6 +95,7 @@ def test_devices(cli):
 )
 def test_bad_input_is_one_line_and_status_2(cli, arguments, cause):
     Path("bad.txt").write_text(f"{DENSE}\ndense:m=1\n")
+    Path("my.log").write_text('{"version": 1}\n')
     status, out, err = cli(*arguments)
     assert (status, out, len(err.splitlines())) == (2, "", 1)
     assert cause in err

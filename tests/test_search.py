@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 from helpers import H100, PRODUCTS, space_of
 
+import autotune
 from autotune import Task
 from autotune.codegen.map import Map
 from autotune.logs.files import LogWriter, read_logs
@@ -152,6 +153,23 @@ def test_no_legal_config_names_the_limit(log):
     [result] = run(log, [DENSE], cramped, trials=8, schedules=["mma"])
     assert "no legal config" in result.error
     assert "1024 bytes of shared memory" in result.error
+
+
+def test_an_author_hears_once_that_their_kernel_fails_though_a_sketch_wins(log):
+    @autotune.workload
+    def doubled(n: int):
+        x = autotune.tensor("x", (n,))
+        return autotune.compute((n,), lambda i: 2 * x[i])
+
+    @autotune.template(doubled, "cuda")
+    def mistyped(task, knobs):
+        return autotune.Source("oops", "twice", grid=1, block=knobs.choice("block", [32, 64]))
+
+    measurer = Simulated(lambda program: "compile_error" if "oops" in program.run[0].source else 1e-5)
+    with pytest.warns(autotune.AutotuneWarning, match=r"doubled.mistyped with {'block': \d+}: compile_error") as warned:
+        [result] = run(log, [str(doubled(64))], measurer, trials=40, tuner="random")
+    assert result.schedule == "sketch.map"
+    assert (len(warned), sum(not record.is_ok for record in trials_in(log))) == (1, 2)
 
 
 def test_early_stopping(log):

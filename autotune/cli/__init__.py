@@ -26,7 +26,7 @@ for command in (
     serve.serve,
     devices.devices,
 ):
-    app.command()(command)
+    app.command(short_help=str(command.__doc__).partition(". ")[0].rstrip(".") + ".")(command)  # else it is cut short
 
 
 @app.callback(invoke_without_command=True)

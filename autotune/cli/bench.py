@@ -101,7 +101,8 @@ def bench(
         print(summary, file=sys.stderr if as_json else sys.stdout)
     if lacks_peer:
         print(
-            "Some rows have no vendor time: a GPU needs PyTorch with CUDA, a CPU float32 and the onnx extra.",
+            "Some rows have no vendor time. On a GPU that takes PyTorch with CUDA, and on a CPU float32 and "
+            'ONNX Runtime: pip install ".[torch]" or ".[onnx]" in a clone of autotune.',
             file=sys.stderr,
         )
 

@@ -24,4 +24,8 @@ def print_rows(rows: Sequence[Row], columns: Columns, as_json: bool) -> None:
     for row in rows:
         table.add_row(*(Text(show(row)) for show in columns.values()))
     # Never wrapped or cut: a workload in the table can be copied into a command.
-    Console(width=10_000).print(table)
+    console = Console(width=10_000)
+    with console.capture() as captured:
+        console.print(table)
+    for line in captured.get().splitlines():
+        print(line.rstrip())  # its padding would wrap in a narrow terminal

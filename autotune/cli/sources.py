@@ -15,6 +15,14 @@ from autotune.logs.tvm import is_tvm_log, read_tvm_log
 from autotune.spec.errors import WorkloadError
 from autotune.spec.text import numbered_lines
 
+_NOT_SOURCES = {
+    ".py": "give it with --import, and name its workloads",
+    **dict.fromkeys(
+        (".pt", ".pth", ".pt2", ".safetensors", ".pb", ".h5", ".keras", ".tflite"),
+        "a model must be an .onnx file. For PyTorch, torch.compile and autotune.collect() work too",
+    ),
+}
+
 
 def count_tasks(
     sources: Iterable[str],
@@ -90,6 +98,8 @@ def _tasks_of(source: str) -> list[Task]:
     if not os.path.exists(source) and (":" in source or "=" in source or source.lower() in OPERATORS):
         return [Task.parse(source)]
     path = Path(source)
+    if advice := _NOT_SOURCES.get(path.suffix.lower()):
+        raise WorkloadError(f"{source} is no SOURCE: {advice}")
     try:
         tasks = _tasks_in_tvm_log(path) if path.is_file() and is_tvm_log(path) else list(_tasks_in(path))
     except OSError as error:
@@ -107,6 +117,8 @@ def _tasks_in_tvm_log(path: Path) -> list[Task]:
 
 def _tasks_in(path: Path) -> Iterator[Task]:
     for number, line in numbered_lines(path):
+        if line.startswith("{"):
+            raise WorkloadError(f"{path}:{number}: this is JSON, not a workload; a log to go on from is given as --log")
         try:
             # Spreadsheets quote a cell that holds commas.
             if workload := line.partition("#")[0].strip("\"', \t\x1a"):

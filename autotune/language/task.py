@@ -108,7 +108,8 @@ def _parse(text: str) -> Task:
         if len(text) > LONGEST_WORKLOAD:
             raise ValueError(f"it has {len(text)} characters, and the most is {LONGEST_WORKLOAD}")
         if name not in OPERATORS:
-            raise ValueError(f"unknown operator {name[:40]!r}: {suggestion(name[:40], OPERATORS)}")
+            hint = "; one of your own needs its file imported, as by --import" * name.isidentifier()
+            raise ValueError(f"unknown operator {name[:40]!r}: {suggestion(name[:40], OPERATORS)}{hint}")
         operator = OPERATORS[name]
         values = _parse_settings(operator, operator.respell(settings))
         operator.normalize(values)

@@ -3,6 +3,7 @@
 import math
 import random
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ from autotune.search.problems import random_problem
 from autotune.search.similarity import distance, thinned
 from autotune.search.task_search import TaskSearch, TuneResult
 from autotune.search.tuners import TUNERS, GridTuner
-from autotune.spec.errors import DeviceMemoryError, NoKernelError
+from autotune.spec.errors import AutotuneWarning, DeviceMemoryError, NoKernelError
 
 _BATCH = 8
 _FIRST_ROUND = 5  # trials, when tasks take turns
@@ -93,6 +94,7 @@ class Session:
         self._fitting: Future[None] | None = None
         self._winners: list[Candidate] = []
         self._active: list[_Active] = []
+        self._told: set[tuple[str, str]] = set()
         budget = options.time_budget or math.inf
         self._end = time.monotonic() + budget
         self._last_trial = self._end - min(0.15 * budget, 2)  # the rest is for finals
@@ -279,4 +281,14 @@ class Session:
             self._log.append(record)
             search.add(candidate, Entry(record, self._log.path, 0))
             self.model.add(candidate.plan, record.seconds if record.is_ok else None)
+            if not record.is_ok and not candidate.schedule.is_generated:
+                self._tell_author(candidate, result)
         self._report(search)
+
+    def _tell_author(self, candidate: Candidate, failure: Measurement) -> None:
+        """Else a sketch would win, and nobody would learn that their own kernel is broken."""
+        name = candidate.schedule.name
+        if (name, failure.status) not in self._told:
+            self._told.add((name, failure.status))
+            message = f"{name} with {candidate.knobs}: {failure.status}: {failure.message}"
+            warnings.warn(f"{message}\nFurther such failures are only logged.", AutotuneWarning, stacklevel=1)

@@ -172,7 +172,7 @@ class Awkward(nn.Module):
         self.up = nn.ConvTranspose2d(4, 2, 2, 2)
 
     def forward(self, x):
-        y = self.conv(x)
+        y = self.conv(F.pad(x, ()))
         x.mul_(2)  # after the convolution has read it, and before the sum
         shared = (y + x).relu()
         broadcast = self.conv(shared) + x.mean((2, 3), keepdim=True)

@@ -164,9 +164,11 @@ class GraphReading:
         return self._add("elementwise", [self._values[node], shift], users[0], formula=("a", "b", "add"))
 
     def _pad(self, node: Any) -> bool:
-        if node.target is not aten.constant_pad_nd.default or not _is_known(node.args[1:]) or min(node.args[1]) < 0:
+        if node.target is not aten.constant_pad_nd.default or not _is_known(node.args[1:]):
             return False
         x, pads, value = self._values[node.args[0]], node.args[1], node.args[2] if node.args[2:] else 0
+        if not pads or min(pads) < 0:
+            return False
         before, after = (tuple([0] * len(x.shape) + pads[side::2][::-1])[-len(x.shape) :] for side in (0, 1))
         return self._add("pad", [x], node, before=before, after=after, mode="constant", value=value)
 

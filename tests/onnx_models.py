@@ -61,6 +61,7 @@ def by_the_definitions(model, inputs):
     reading.require_complete()
     fuse(reading.graph)
     steps = lower(reading.graph)
+    assert len({*steps.outputs} - {*steps.inputs, *steps.constants}) == len(steps.outputs)
     memory = {buffer: data() for buffer, data in steps.constants.items()} | dict(zip(steps.inputs, inputs, strict=True))
     for task, sources, target in steps.steps:
         tensors, output = task.definition.inputs, task.definition.output

@@ -23,8 +23,9 @@ def lower(graph: Graph) -> Steps:
     lowering.steps.inputs = [lowering.new(value) for value in graph.inputs.values()]
     for node in graph.nodes:
         lowering.add(node)
-    ours = (v for v in graph.outputs if v.dtype in FLOATS and 0 not in v.shape and v not in made_by_others)
-    lowering.steps.outputs = [lowering.own_buffer(value) for value in ours]
+    for value in graph.outputs:
+        if value.dtype in FLOATS and 0 not in value.shape and value not in made_by_others:
+            lowering.add_output(value)
     return lowering.steps
 
 

@@ -74,16 +74,14 @@ class Storage:
                 self._stored[key] = (pending if pending.is_dense(order) else self.store(pending, order)).views[0].buffer
         return self._stored[key]
 
-    def own_buffer(self, value: Value) -> int:
-        order = in_order(value)
+    def add_output(self, value: Value) -> None:
+        """It is copied unless a step writes exactly it, to a buffer that no other output has."""
+        order, nbytes = in_order(value), math.prod(value.shape) * numpy_dtype(value.dtype).itemsize
         buffer = self.in_memory(value, order, value.dtype)
         sizes = {step.output: step.task.definition.output.nbytes for step in self.steps.steps}
-        if (
-            buffer not in self.steps.outputs
-            and sizes.get(buffer) == math.prod(value.shape) * numpy_dtype(value.dtype).itemsize
-        ):
-            return buffer
-        return self.store(Pending.stored(buffer, value.shape, value.dtype, order), order).views[0].buffer
+        if buffer in self.steps.outputs or sizes.get(buffer) != nbytes:
+            buffer = self.store(Pending.stored(buffer, value.shape, value.dtype, order), order).views[0].buffer
+        self.steps.outputs.append(buffer)
 
 
 def in_order(value: Value) -> Order:

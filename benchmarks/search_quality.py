@@ -1,11 +1,12 @@
 """Judges the search on fully measured spaces, with no device.
 
-Usage: python benchmarks/search_quality.py [--seeds N] [--plot FILE.svg]
+Usage: python benchmarks/search_quality.py [SPACE...] [--seeds N] [--plot FILE.svg]
 """
 
 import argparse
 import gzip
 import itertools
+import math
 import random
 import statistics
 import tempfile
@@ -85,65 +86,77 @@ def pairs_in_order(predicted: np.ndarray, measured: np.ndarray) -> float:
     return (agreement > 0).sum() / (measured[:, None] != measured).sum()
 
 
-def held_out_accuracy(name: str, others: Path) -> tuple[float, float]:
-    """Of the model that a warm start fits before it has seen one trial of this workload."""
+def held_out_accuracy(name: str, others: Path) -> dict[str, float]:
+    """Of the model that a warm start fits before it has seen one trial of this workload, and of the estimate."""
     recorded = load(name)
     session = ReplaySession(
         ReplayMeasurer(recorded), LogWriter(others.with_suffix(".log")), Options(0, warm_start=[others])
     )
     session.run({recorded.space.task: 1})
     session.model.fit()
-    predicted = np.array(session.model.predict([each.plan for each, _ in configs(name)]))
-    measured = np.array([time for _, time in configs(name)])
-    fastest = measured <= np.quantile(measured, 0.25)
-    return pairs_in_order(predicted, measured), pairs_in_order(predicted[fastest], measured[fastest])
+    plans, measured = [each.plan for each, _ in configs(name)], np.array([time for _, time in configs(name)])
+    guesses = {"model": session.model.predict(plans), "roofline": [plan.estimated_seconds for plan in plans]}
+    parts = {"pairs": measured > 0, "fastest quarter": measured <= np.quantile(measured, 0.25)}
+    return {
+        f"{part}, {whose}": 100 * pairs_in_order(np.array(guess)[chosen], measured[chosen])
+        for part, chosen in parts.items()
+        for whose, guess in guesses.items()
+    }
 
 
-def judge(name: str, seeds: int) -> dict[str, list[list[float]]]:
-    """Prints the figures, and returns each run's best time so far over the space's best."""
+def judge(name: str, seeds: int) -> tuple[dict[str, float], dict[str, list[list[float]]]]:
+    """The figures, and each run's best time so far over the space's best."""
     best = min(load(name).seconds.values())
     with tempfile.TemporaryDirectory() as folder:
         (others := Path(folder, "others")).mkdir()
         write_other_shapes(name, others)
         runs = {mode: [search(name, mode, seed, others) for seed in range(seeds)] for mode in TRIALS}
-        accuracy = held_out_accuracy(name, others)
-    runs["random"] = [random_search(name, seed, CLOSE * best) for seed in range(seeds)]
+        figures = {"configs": len(configs(name))} | held_out_accuracy(name, others)
     runs["roofline"] = [[time for _, time in sorted(configs(name), key=lambda pair: pair[0].plan.estimated_seconds)]]
+    runs["random"] = [random_search(name, seed, CLOSE * best) for seed in range(seeds)]
     curves = {mode: [[t / best for t in itertools.accumulate(run, min)] for run in own] for mode, own in runs.items()}
-    lines = [
-        f"{name}: {len(configs(name))} configs; pairs in order {accuracy[0]:.1%}, fastest quarter {accuracy[1]:.1%}"
-    ]
+    for count, (mode, own) in itertools.product((16, 48), curves.items()):
+        if count <= len(own[0]):
+            figures[f"% over after {count}, {mode}"] = 100 * (statistics.median(run[count - 1] for run in own) - 1)
     for mode, own in curves.items():
-        needed = statistics.median(next((n for n, t in enumerate(run, 1) if t <= CLOSE), np.inf) for run in own)
-        after = (
-            f"{statistics.median(run[n - 1] for run in own) - 1:5.1%} after {n}" for n in (16, 48) if n <= len(own[0])
-        )
-        lines.append(f"  {mode:9}{needed:6g} trials to within 5%; over the best: {', '.join(after)}")
-    print(*lines, sep="\n", flush=True)
-    return curves
+        needed = (next((n for n, t in enumerate(run, 1) if t <= CLOSE), np.inf) for run in own)
+        figures[f"trials to within 5%, {mode}"] = statistics.median(needed)
+    return figures, curves
+
+
+def print_table(figures: dict[str, dict[str, float]]) -> None:
+    print(f"{'':32}", *(f"{name.removeprefix('h100-')[:11]:>11}" for name in (*figures, "mean")))
+    for label in next(iter(figures.values())):
+        row = [own[label] for own in figures.values()]
+        print(f"{label:32}", *(f"{value:11.1f}" for value in (*row, statistics.mean(row))))
 
 
 def plot(results: dict[str, dict[str, list[list[float]]]], path: Path) -> None:
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(1, len(results), figsize=(3 * len(results), 3), sharey=True, layout="constrained")
-    for own, (name, curves) in zip(axes, results.items(), strict=True):
+    rows = math.ceil(len(results) / 3)
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, grid = pyplot.subplots(rows, 3, figsize=(9, 2.4 * rows), sharey=True, layout="constrained")
+    axes = grid.ravel()
+    for own, (name, curves) in zip(axes, results.items(), strict=False):
         for mode, runs in curves.items():
             median = np.median([run[: TRIALS["cold"]] for run in runs], axis=0)
             own.step(range(1, len(median) + 1), 100 * (median - 1), where="post", label=mode)
         own.axhline(5, color="grey", linestyle=":")
-        own.set(title=name, xlabel="trials")
+        own.set(title=name, xlabel="trials", ylim=(-2, 50))
     axes[0].set_ylabel("median time over the best (%)")
-    axes[-1].legend()
+    axes[0].legend()
     figure.savefig(path)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--plot", type=Path, help="needs Matplotlib")
     arguments = parser.parse_args()
     with ProcessPoolExecutor() as processes:
-        judged = dict(zip(NAMES, processes.map(judge, NAMES, itertools.repeat(arguments.seeds)), strict=True))
+        figures, curves = zip(*processes.map(judge, arguments.names, itertools.repeat(arguments.seeds)), strict=True)
+    print_table(dict(zip(arguments.names, figures, strict=True)))
     if arguments.plot:
-        plot(judged, arguments.plot)
+        plot(dict(zip(arguments.names, curves, strict=True)), arguments.plot)

@@ -39,12 +39,18 @@ def _top(
         raise typer.Exit
 
 
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    from tqdm import tqdm
+
+    tqdm.write(f"warning: {message}", file=sys.stderr)  # above any progress bar, not into its line
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 1 no valid kernel, no device left or a regression, 2 bad usage or input, 130 interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # under cron, a name may have letters that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        warnings.showwarning = _show_warning
         try:
             return app(arguments, prog_name="autotune", standalone_mode=False) or 0
         except (KeyboardInterrupt, typer.Abort):

@@ -45,6 +45,7 @@ KINDS = [
     (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"multicast": "a", "persistent": True}, "im2col"),
     (f"{PRODUCTS[6]},precision=tf32", "conv2d_nhwc.wgmma", {"multicast": "a", "tile_m": 64}, "im2col"),
     (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"split_k": 2}, "ld.shared::cluster"),
+    (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"split_k": 2, "store": "direct"}, "await_value(&"),
     (f"{PRODUCTS[11]},dtype=float16", "conv2d_nhwc.wgmma", {"depth_layout": "folded"}, "map_out_a_aligned"),
     (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"spread_rows": True, "store": "tma"}, "im2col"),
     (f"{DENSE},dtype=float16", "wgmma", {"spread_rows": True, "store": "direct"}, "wgmma"),
@@ -148,6 +149,17 @@ def test_multicast_pairs_survive_crowded_compute_units():
     if not device.has_wgmma:
         pytest.skip("needs Hopper")
     assert failures(random_configs(stem, device, "wgmma", 12, **fixed) * 5, "cuda") == []
+
+
+@pytest.mark.gpu
+def test_a_split_waits_for_its_reads_where_it_stores_nothing():
+    """Two blocks of the last tiles lie wholly beyond the output, and must not let their partners exit early."""
+    device = describe(resolve("cuda"))
+    layer = "conv2d:n=8,h=32,w=32,ci=80,co=200,kernel=1,dtype=float16,weight=constant,bias=true,act=hardswish"
+    fixed = {"swizzle": 32, "tile_m": 256, "group_rows": 128, "tile_n": 96, "split_k": 3, "store": "direct"}
+    if not device.has_wgmma:
+        pytest.skip("needs Hopper")
+    assert failures(random_configs(layer, device, "wgmma", 6, **fixed) * 10, "cuda") == []
 
 
 @pytest.mark.gpu

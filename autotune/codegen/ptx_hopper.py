@@ -54,6 +54,11 @@ LOAD_FROM_BLOCK = function(
     ),
     generic=True,
 )
+AWAIT_VALUE = function(
+    "await_value",
+    "void* unused, float value",
+    asm("st.volatile.shared.f32 [%0], %1;", f'{shared("unused")}, "f"(value)'),
+)
 PREFETCH_MAP = function("prefetch_map", "const void* map", asm("prefetch.tensormap [%0];", _MAP))
 COMMIT_STORES = function("commit_stores", "", asm("cp.async.bulk.commit_group;"))
 AWAIT_STORES_READ = function("await_stores_read", "", asm("cp.async.bulk.wait_group.read 0;"))

@@ -142,7 +142,21 @@ class GroupOutput:
             for part in range(4):
                 total = totals[i // s.splits * 4 + part]
                 b.assign(total, ir.apply("add", total, ir.lane(theirs[i], part)))
+        if not s.tma_store:
+            self._await_reads(totals)
         return totals
+
+    def _await_reads(self, totals: ir.Memory) -> None:
+        """The other blocks may exit once this one arrives, and a read of theirs still under way would then fault.
+
+        Staging uses every value, and so waits for it. A plain store beyond the output's edge is skipped, and does not.
+        """
+        b, s = self._b, self._s
+        witness = b.variable("witness", ir.Literal(0))
+        for quad in b.unrolled("i", totals.size // 4):
+            b.assign(witness, ir.apply("add", witness, totals[quad * 4]))
+        unused = b.shared("unused", "float32", 1, s.layout.barriers + 16 * s.stages)  # `arrived` is for TMA stores
+        b.emit(hopper.AWAIT_VALUE(unused.pointer(), witness))
 
     def _pairs(self, sums: ir.Memory) -> Iterator[tuple[Index, Index, list[ir.Load]]]:
         """wgmma's layout: a thread has two neighbouring columns of every eight, in two rows of every 64."""

@@ -149,7 +149,19 @@ class Space:
             for position, value in enumerate(options)
             if 0 < abs(position - options.index(parent.knobs[name])) <= 3
         )
-        return [each for config in moves if (each := self._try(parent.schedule, closest_to(config)))]
+        found = []
+        for config in moves:
+            if moved := self._try(parent.schedule, closest_to(config)):
+                # A knob at its limit, such as stages that fill shared memory, may also follow a limit that has risen.
+                risen = {
+                    name: options[-1]
+                    for name, options in moved.options.items()
+                    if type(options[-1]) is int
+                    and len(before := parent.options.get(name, ())) > 1
+                    and moved.knobs[name] == parent.knobs[name] == before[-1] != options[-1]
+                }
+                found += [moved, self._try(parent.schedule, closest_to(config | risen))] if risen else [moved]
+        return list(filter(None, found))
 
     def size(self, schedule: Schedule) -> float:
         """An estimate of its legal configs, from random walks: each counts for the choices that it passed by."""

@@ -18,6 +18,7 @@ _FIRST_TRIALS = 3
 _TRIALS_OF_A_SHAPE = 3
 _LEAST_LEADERS = 4  # measured configs, before their neighbours are worth a trial
 _EARLY_TRIALS = 12
+_SETTLED_TRIALS = 32
 _DESCENTS = 6
 _DESCENT_STEPS = 3
 
@@ -90,6 +91,8 @@ class ModelTuner(RandomTuner):
         if len(fastest) < _EARLY_TRIALS:
             seeds = self._ranked([*self._descend(list(itertools.islice(self._varied(seeds), _DESCENTS))), *seeds])
         batch = self._take(self._openings(seeds), count)
+        if fastest and self._families.total() >= _SETTLED_TRIALS:
+            batch += self._take(self._one_step_from(fastest[0]), (count - len(batch)) * 5 // 8)
         slots = [rng.random() for _ in range(count - len(batch))]
         batch += super()._choose(sum(slot < _RANDOM_SHARE for slot in slots), fastest)
         if len(fastest) >= _LEAST_LEADERS and slots:
@@ -108,6 +111,22 @@ class ModelTuner(RandomTuner):
         for candidate in self._varied(seeds):
             if self._families[_family(candidate)] < _FIRST_TRIALS and candidate.plan.estimated_seconds <= bar:
                 yield candidate
+
+    def _one_step_from(self, leader: Candidate) -> list[Candidate]:
+        """Each knob's most promising move before any knob's second, so that no easy gain is left at the end."""
+        moves: Counter[str] = Counter()
+        turns = {}
+        for candidate in self._space.neighbours(leader):
+            knob = " ".join(name for name, value in leader.knobs.items() if candidate.knobs.get(name) != value)
+            turns[candidate.key] = knob, candidate
+        ranked = self._ranked(candidate for _, candidate in turns.values())
+        for knob, candidate in turns.values():
+            moves[knob] += not self._is_new(candidate)
+        order = {}
+        for candidate in ranked:
+            knob = turns[candidate.key][0]
+            order[candidate], moves[knob] = moves[knob], moves[knob] + 1
+        return sorted(ranked, key=order.__getitem__)
 
     def _descend(self, starts: list[Candidate]) -> list[Candidate]:
         """Where the model's steepest path leads from each. Suggestions are sound, but not fitted to the shape."""

@@ -215,3 +215,7 @@ def test_every_sketch_is_right_on_cuda():
     half += [f"einsum:a={a},b={b},out=ik,i=50,j=24,k=72,dtype=float16" for a, b in (("ji", "jk"), ("iij", "kj"))]
     workloads = [*EXAMPLES, *OTHERS, *half, *map(drawn, range(60))]
     assert failures(every_sketch(workloads, describe(resolve("cuda"))), "cuda") == []
+
+
+def test_every_sketch_of_a_hopper_card_has_a_legal_config():
+    assert len(every_sketch(map(drawn, range(18, 24)), H100)) > 6

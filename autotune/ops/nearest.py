@@ -65,7 +65,7 @@ def nearest(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
     offers = [(candidate, donor) for donor in donors for candidate in _refitted(space, donor)]
     if not offers:
         return None
-    candidate, donor = min(offers, key=lambda offer: _cost(offer[0], offer[1], donors))
+    candidate, donor = _cheapest(offers, donors)
     if candidate.plan.estimated_seconds > _DEFAULT_HANDICAP * _default_estimate(space):
         return None
     return Adapted(candidate, donor.record)
@@ -80,9 +80,10 @@ def _from_twin(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
     return None
 
 
-def _sound_templates(task: Task, device: DeviceInfo) -> Iterator[Schedule]:
+def _sound_templates(task: Task, device: DeviceInfo, core: str | None = None) -> Iterator[Schedule]:
     """Those that may run with no trial to check them."""
-    return (each for each in templates() if each.op == task.op and each.may_be_default and each.applies(task, device))
+    own = (each for each in templates() if each.op == task.op and core in (None, each.name.partition(".")[2]))
+    return (each for each in own if each.may_be_default and each.applies(task, device))
 
 
 def _counterpart(name: str, task: Task, device: DeviceInfo) -> Schedule | None:
@@ -92,7 +93,7 @@ def _counterpart(name: str, task: Task, device: DeviceInfo) -> Schedule | None:
         return next((each for each in sketches(task, device) if each.name == name), None)
     if template != "sketch" and not any(each.name == name and each.may_be_default for each in templates()):
         return None
-    return next((each for each in _sound_templates(task, device) if each.name.partition(".")[2] == core), None)
+    return next(_sound_templates(task, device, core), None)
 
 
 def _donor(space: Space, neighbour: Neighbour) -> _Donor | None:
@@ -133,18 +134,29 @@ def _refitted(space: Space, donor: _Donor) -> Iterator[Candidate]:
                     yield moved
 
 
-def _cost(candidate: Candidate, donor: _Donor, donors: list[_Donor]) -> float:
-    """The logarithm of a time, with penalties for straying from what was measured."""
-    ours, theirs = candidate.plan.features, donor.plan.features
+def _cheapest(offers: list[tuple[Candidate, _Donor]], donors: list[_Donor]) -> tuple[Candidate, _Donor]:
+    """By the logarithm of a time, with penalties for straying from what was measured."""
+    best, lowest = offers[0], math.inf
+    for floor, offer in sorted(((_corrected_estimate(*offer), offer) for offer in offers), key=lambda each: each[0]):
+        if floor >= lowest:  # penalties only add
+            break
+        if (cost := floor + _penalty(*offer, donors)) < lowest:
+            best, lowest = offer, cost
+    return best
+
+
+def _corrected_estimate(candidate: Candidate, donor: _Donor) -> float:
     correction = math.log(donor.record.seconds / donor.plan.estimated_seconds)
     is_measured_here = donor.record.input.target.is_model_of(candidate.plan.device)
+    distance = donor.distance + _changes(candidate, donor)
+    return math.log(candidate.plan.estimated_seconds) + 0.3 * correction * is_measured_here + 0.05 * distance
+
+
+def _penalty(candidate: Candidate, donor: _Donor, donors: list[_Donor]) -> float:
+    ours, theirs = candidate.plan.features, donor.plan.features
     peers = [each for each in donors if each.schedule == donor.schedule]  # they vote, the closest loudest
     return (
-        math.log(candidate.plan.estimated_seconds)
-        + 0.3 * correction * is_measured_here
-        + 0.05 * donor.distance
-        + 0.05 * _changes(candidate, donor)
-        + 0.3 * sum(abs(ours[share] - theirs[share]) for share in _SHARES)
+        0.3 * sum(abs(ours[share] - theirs[share]) for share in _SHARES)
         + 0.3 * abs(math.log(ours["waves"] / theirs["waves"]))
         + 0.03 * fmean([_changes(candidate, each) for each in peers], [math.exp(-each.distance) for each in peers])
     )

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import re
 import shutil
 import threading
 import time
@@ -112,6 +113,12 @@ def _translated(error: Exception) -> DeviceError:
     return (DeviceMemoryError if is_memory else DeviceError)(f"OpenCL reports {error}")
 
 
+def _from_first_error(message: str) -> str:
+    """PyOpenCL puts lines of its own before the compiler's, and a short summary would show only those."""
+    first = re.search(r"^.*\berror:", message, re.MULTILINE)
+    return message[first.start() :] if first else message
+
+
 class _Allocation:
     def __init__(self, buffer: Any) -> None:
         self.handle = buffer
@@ -174,7 +181,7 @@ class OpenCLDevice:
             try:
                 program = cl.Program(self.context, source).build(options, [self._device], cache_dir=False)
             except cl.Error as error:
-                raise CompileError(str(error)) from None
+                raise CompileError(_from_first_error(str(error))) from None
             return bytes(program.binaries[program.devices.index(self._device)])
 
         return cached(

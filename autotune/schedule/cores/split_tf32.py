@@ -19,7 +19,8 @@ def _applies(setting: Setting) -> bool:
     problem = setting.problem
     is_float32 = problem.a.tensor.dtype == problem.b.tensor.dtype == "float32" and not setting.precision
     fits = problem.a.tensor.nbytes + problem.b.tensor.nbytes <= _MOST_OPERAND_BYTES
-    return setting.device.has_wgmma and is_float32 and fits and min(problem.m, problem.n) > _LEAST_SIDE
+    is_worth_it = setting.device.has_wgmma and is_float32 and fits and min(problem.m, problem.n) > _LEAST_SIDE
+    return is_worth_it and wgmma.has_views(with_split_operands(problem))
 
 
 def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:

@@ -17,7 +17,7 @@ _WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224
 _STAGES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 
 
-def _has_views(problem: Contraction) -> bool:
+def has_views(problem: Contraction) -> bool:
     return bool(tma.operand_view(problem, problem.a) and tma.operand_view(problem, problem.b))
 
 
@@ -37,7 +37,7 @@ def _fewest_rows(setting: Setting, rows: int, groups: int, width: int, pair_m: i
 
 def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
     """With `chain_bytes`, tensor cores sum about that much depth at a time, which takes twice the registers."""
-    problem, device = common.choose_depth_layout(setting.problem, knobs, _has_views), setting.device
+    problem, device = common.choose_depth_layout(setting.problem, knobs, has_views), setting.device
     inner_bytes = problem.a.depth[-1].extent * problem.a.size
     swizzle = knobs.choice("swizzle", covering((32, 64, 128), inner_bytes) if inner_bytes % 128 else (128,))
     total_boxes = ceil_div(inner_bytes, swizzle) * problem.k // problem.a.depth[-1].extent

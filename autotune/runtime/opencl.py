@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import re
 import shutil
 import threading
 import time

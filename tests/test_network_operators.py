@@ -30,6 +30,7 @@ def one_of_each_sketch(workload, device, count=1):
 
 def test_gpu_style_kernels_are_right():
     configs = [config for workload in WORKLOADS for config in one_of_each_sketch(workload, as_gpu(cpu_info()))]
+    configs = [config for config in configs if len(config.plan.stages) == 1]  # longer chains repeat these stages
     assert {"sketch.columns", "sketch.rows", "sketch.map"} <= {config.schedule.name for config in configs}
     assert failures(configs, CPU) == []
 

@@ -258,3 +258,20 @@ def test_a_new_shape_starts_from_what_another_log_taught(tmp_path):
     assert first_fast_trial("old.log", DENSE, trials=60, tuner="random") < 60
     other = DENSE.replace("m=256", "m=640")
     assert first_fast_trial("warm.log", other, trials=9, warm_start=[tmp_path / "old.log"]) == 1
+
+
+def test_a_knob_at_its_limit_follows_a_limit_that_rises():
+    space = space_of("dense:m=4096,n=4096,k=4096,dtype=float16", H100, "dense.wgmma")
+    parent = space.adapt("dense.wgmma", {"tile_m": 128, "tile_n": 64, "boxes": 2, "stages": 16})
+    halved = {each.knobs["stages"] for each in space.neighbours(parent) if each.knobs["boxes"] == 1}
+    assert (parent.knobs["stages"], halved) == (4, {4, 8})
+
+
+def test_large_clusters_leave_compute_units_idle():
+    def waves(m):
+        space = space_of(f"dense:m={m},n=256,k=8192,dtype=float16", H100, "dense.wgmma")
+        return space.adapt("dense.wgmma", {"tile_m": 128, "tile_n": 256, "split_k": 4, "stages": 4}).plan.features[
+            "waves"
+        ]
+
+    assert waves(30 * 128) == 1 < waves(33 * 128)

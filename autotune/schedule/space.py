@@ -149,7 +149,7 @@ class Space:
             for position, value in enumerate(options)
             if 0 < abs(position - options.index(parent.knobs[name])) <= 3
         )
-        found = []
+        found: list[Candidate | None] = []
         for config in moves:
             if moved := self._try(parent.schedule, closest_to(config)):
                 # A knob at its limit, such as stages that fill shared memory, may also follow a limit that has risen.

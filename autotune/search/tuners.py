@@ -114,19 +114,17 @@ class ModelTuner(RandomTuner):
 
     def _one_step_from(self, leader: Candidate) -> list[Candidate]:
         """Each knob's most promising move before any knob's second, so that no easy gain is left at the end."""
-        moves: Counter[str] = Counter()
+        neighbours = self._space.neighbours(leader)
+
+        def moved(candidate: Candidate) -> tuple[str, ...]:
+            return tuple(name for name, value in leader.knobs.items() if candidate.knobs.get(name) != value)
+
+        taken = Counter(map(moved, {each.key: each for each in neighbours if not self._is_new(each)}.values()))
         turns = {}
-        for candidate in self._space.neighbours(leader):
-            knob = " ".join(name for name, value in leader.knobs.items() if candidate.knobs.get(name) != value)
-            turns[candidate.key] = knob, candidate
-        ranked = self._ranked(candidate for _, candidate in turns.values())
-        for knob, candidate in turns.values():
-            moves[knob] += not self._is_new(candidate)
-        order = {}
-        for candidate in ranked:
-            knob = turns[candidate.key][0]
-            order[candidate], moves[knob] = moves[knob], moves[knob] + 1
-        return sorted(ranked, key=order.__getitem__)
+        for candidate in self._ranked(neighbours):
+            turns[candidate] = taken[moved(candidate)]
+            taken[moved(candidate)] += 1
+        return sorted(turns, key=turns.__getitem__)
 
     def _descend(self, starts: list[Candidate]) -> list[Candidate]:
         """Where the model's steepest path leads from each. Suggestions are sound, but not fitted to the shape."""

@@ -29,6 +29,7 @@ _BATCH = 8
 _FIRST_ROUND = 5  # trials, when tasks take turns
 _ROUND = 16
 _WARM_START_TRIALS = 2800
+_NEWS_FOR_A_FIT = 1 / 6  # of a task's trials; in a long search one more batch teaches little
 _MOST_TASKS_AT_ONCE = 3
 _MOST_LOST_TRIALS = 8  # to faults of the surroundings, before a task is given up
 _Result = TypeVar("_Result")
@@ -226,7 +227,7 @@ class Session:
         count = min(left, self._batch_size(active) if search.trials else 1 - in_flight)  # the default goes first, alone
         if in_flight > backlog or count <= 0:
             return
-        if active.tuner.uses_model and search.trials:
+        if active.tuner.uses_model and search.trials and self.model.unseen >= search.trials * _NEWS_FOR_A_FIT:
             self._refit()
         batch = active.tuner.propose(count, search.fastest(16))
         active.submitted += len(batch)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from autotune.language.reference import Array
+from autotune.language.tail import PRODUCTS
 from autotune.language.task import Task
 
 
@@ -15,4 +16,4 @@ class Peer(NamedTuple):
 
 
 def has_peers(task: Task) -> bool:
-    return task.op in ("dense", "batch_matmul", "conv2d", "contiguous")
+    return task.op in (*PRODUCTS, "contiguous")

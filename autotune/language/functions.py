@@ -49,17 +49,10 @@ def _declare(name: str | None, shape: Shape) -> tuple[Declarations, str, tuple[i
     return scope, f"{name}_", scope.shapes[f"{name}_"]
 
 
-def _float_type(dtype: Any) -> str:
-    try:
-        return tail.KEYS["dtype"].parse(dtype.lower() if isinstance(dtype, str) else np.dtype(dtype).name)
-    except (ValueError, TypeError) as error:
-        raise WorkloadError(f"bad dtype {dtype!r}: {error}") from None
-
-
 def tensor(name: str, shape: Shape, dtype: str = "float32", constant: bool = False) -> Tensor:
     """An input. What is computed from `constant` inputs alone is computed once, and is not timed."""
     scope, name, lengths = _declare(name, shape)
-    scope.inputs.append(Tensor(name, lengths or (1,), _float_type(dtype), unchanging=constant))
+    scope.inputs.append(Tensor(name, lengths or (1,), tail.float_type(dtype), unchanging=constant))
     return scope.inputs[-1]
 
 
@@ -96,7 +89,7 @@ def compute(
     check_body(name[:-1], body, axes)
     if isinstance(body, Call) and body.op.startswith("as_") and dtype is None:  # storing does the rounding
         dtype, body = body.op.removeprefix("as_"), body.args[0]
-    result = Tensor(name, lengths or (1,), _float_type(dtype or "float32"), axes, body)
+    result = Tensor(name, lengths or (1,), tail.float_type(dtype or "float32"), axes, body)
     if dtype:
         scope.typed.add(result)
     return result
@@ -140,7 +133,7 @@ def where(condition: Expr, if_true: ExprLike, if_false: ExprLike) -> Expr:
 
 def cast(value: ExprLike, dtype: str) -> Expr:
     """Rounds to `dtype`. As the last step of a tensor, it also makes that the tensor's type."""
-    return call(f"as_{_float_type(dtype)}", value)
+    return call(f"as_{tail.float_type(dtype)}", value)
 
 
 def _unary(op: str) -> Callable[[ExprLike], Expr]:

@@ -2,12 +2,18 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from autotune.language import keys
 from autotune.language.definition import Definition, weight_scale
 from autotune.language.expr import Axis, Expr, Reduce, Tensor, call, compute, tensor
 from autotune.language.keys import Key, Values
 from autotune.spec.dtypes import FLOATS
+from autotune.spec.errors import WorkloadError
+
+PRODUCTS = ("dense", "batch_matmul", "conv2d")
 
 
 def _relu6(x: Expr) -> Expr:
@@ -40,6 +46,14 @@ KEYS = {
     "residual": keys.one_of(("add", "mul")),
     "post": keys.one_of(tuple(ACTIVATIONS)),
 }
+
+
+def float_type(dtype: Any) -> str:
+    """The name of a type that a caller spells, or gives as NumPy does."""
+    try:
+        return _float_type(dtype.lower() if isinstance(dtype, str) else np.dtype(dtype).name)
+    except (ValueError, TypeError) as error:
+        raise WorkloadError(f"bad dtype {dtype!r}: {error}") from None
 
 
 def normalize(values: Values) -> None:

@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 from autotune.logs.lines import line_of, parse_line
 from autotune.logs.record import Record
 from autotune.logs.tvm import is_tvm_log, is_tvm_record, retuning_advice
+from autotune.spec.drafts import replacing
 from autotune.spec.errors import AutotuneWarning, LogError
 from autotune.spec.text import LongLineError, numbered_lines
 
@@ -129,19 +130,14 @@ class LogWriter:
 def write_log(path: PathLike, records: Iterable[Record]) -> int:
     """Replaces the file in one step, so no reader sees half of it. Returns the number of records."""
     path = Path(path).expanduser().resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            count = sum(file.write(line_of(record)) > 0 for record in records)
-            file.flush()
-            os.fsync(file.fileno())
-        with suppress(OSError):
-            shutil.copymode(path, draft)
-        draft.replace(path)
+        with replacing(path) as draft:
+            with draft.open("wb") as file:
+                count = sum(file.write(line_of(record)) > 0 for record in records)
+                file.flush()
+                os.fsync(file.fileno())
+            with suppress(OSError):
+                shutil.copymode(path, draft)
         return count
     except OSError as error:
         raise LogError(f"cannot write the log {path}: {error.strerror}") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()

@@ -1,8 +1,9 @@
 """The passes that both front ends share. Each product takes in what surrounds it, as far as its tail allows."""
 
 from autotune.language.network.formula import LONGEST, Formula, composed
+from autotune.language.tail import PRODUCTS
 from autotune.networks.activations import IDENTITY, recognise
-from autotune.networks.graph import PRODUCTS, Graph, Node, Value, folded, rearranged
+from autotune.networks.graph import Graph, Node, Value, folded, rearranged
 
 _MOST_ACTIVATION_NODES = 12
 _BINARY: dict[Formula, str] = {("a", "b", op): op for op in ("add", "sub", "mul", "div")}

@@ -18,8 +18,6 @@ import numpy as np
 from autotune.language.network.formula import Formula, values_of
 from autotune.language.reference import Array
 
-PRODUCTS = ("conv2d", "dense", "batch_matmul")
-
 
 @dataclass(eq=False)
 class Value:

@@ -9,8 +9,9 @@ from typing import Any
 
 from autotune.language.network.formula import LONGEST, OPERANDS, composed, is_cheap
 from autotune.language.network.rearrange import MOST_PARTS
+from autotune.language.tail import PRODUCTS
 from autotune.language.task import task_of
-from autotune.networks.graph import PRODUCTS, Graph, Node, Value
+from autotune.networks.graph import Graph, Node, Value
 from autotune.networks.pending import Order, Pending, View
 from autotune.networks.products import channels_last, product_task
 from autotune.networks.storage import Steps, Storage, in_order

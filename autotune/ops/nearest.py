@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 from autotune.codegen.plan import Plan
 from autotune.codegen.profile import Illegal
+from autotune.language.tail import PRODUCTS
 from autotune.language.task import Task
 from autotune.logs.best import LogIndex, ranked
 from autotune.logs.record import Record
-from autotune.ops.neighbours import PRODUCTS, Neighbour, neighbours
+from autotune.ops.neighbours import Neighbour, neighbours
 from autotune.schedule.knobs import Knobs, closest_to
 from autotune.schedule.registry import Schedule, templates
 from autotune.schedule.sketch.derive import sketches

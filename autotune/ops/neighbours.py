@@ -10,14 +10,13 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from autotune.language.conv2d import output_size
+from autotune.language.tail import PRODUCTS
 from autotune.language.task import Task
 from autotune.logs.best import LogIndex
 from autotune.logs.files import Entry
 from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import SIZES
 from autotune.spec.errors import WorkloadError
-
-PRODUCTS = ("dense", "batch_matmul", "conv2d")  # they share their cores, so each may lend to the others
 
 _OTHER_MODEL = 1.5  # as far as a product with 4.5 times the rows
 _MOST_NEIGHBOURS = 48
@@ -79,7 +78,7 @@ def _place(task: Task) -> _Place:
 
 
 def _product_place(task: Task) -> _Place:
-    """The weights say how much a difference changes the best config."""
+    """The weights say how much a difference changes the best config. Products share their cores, so all lend to all."""
     keys, size = task.values, SIZES[task.dtype]
     if task.op == "conv2d":
         batch, taps, run = keys["groups"], math.prod(keys["kernel"]), keys["ci"] // keys["groups"]

@@ -35,7 +35,7 @@ class ModelReading:
 
     def __init__(self, model: onnx.ModelProto, input_shapes: dict[str, tuple[int, ...]], dtype: str | None) -> None:
         self.model, self.graph, self.passed_over = model, Graph(), list[PassedOver]()
-        self._dtype = None if dtype is None else _float_type(dtype)
+        self._dtype = None if dtype is None else tail.float_type(dtype.strip() if isinstance(dtype, str) else dtype)
         self._opsets = {
             each.domain.replace("ai.onnx", "", each.domain == "ai.onnx"): each.version for each in model.opset_import
         }
@@ -183,13 +183,6 @@ class ModelReading:
             schema = onnx.defs.get_schema(node.op_type, self._opsets[node.domain], node.domain)
             return shape_inference.infer_node_outputs(schema, node, types, data)
         return {}
-
-
-def _float_type(dtype: Any) -> str:
-    try:
-        return tail.KEYS["dtype"].parse(dtype.strip().lower() if isinstance(dtype, str) else np.dtype(dtype).name)
-    except (ValueError, TypeError) as error:
-        raise WorkloadError(f"bad dtype {dtype!r}: {error}") from None
 
 
 def _array(tensor: onnx.TensorProto) -> Any:

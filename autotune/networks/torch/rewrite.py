@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from autotune.networks.graph import PRODUCTS, Node, Value
+from autotune.language.tail import PRODUCTS
+from autotune.networks.graph import Node, Value
 from autotune.networks.products import channels_last
 from autotune.networks.torch.layers import Placed, geometry
 from autotune.networks.torch.reader import RESHAPES, GraphReading, aten

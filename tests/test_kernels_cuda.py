@@ -49,6 +49,8 @@ KINDS = [
     (f"{PRODUCTS[11]},dtype=float16", "conv2d_nhwc.wgmma", {"depth_layout": "folded"}, "map_out_a_aligned"),
     (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"spread_rows": True, "store": "tma"}, "im2col"),
     (f"{DENSE},dtype=float16", "wgmma", {"spread_rows": True, "store": "direct"}, "wgmma"),
+    (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"patches": True, "persistent": True}, "tma_load_4d(&x_map"),
+    (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"patches": True, "split_k": 3}, "tma_load_4d(&x_map"),
     (DENSE, "split_tf32", {"persistent": True, "tile_m": 128, "tile_n": 128}, "nearest_tf32"),
     (CONV, "split_tf32", {"split_k": 2}, "totals"),
     (f"{DENSE},dtype=float16", "mma", {}, "m16n8k16"),
@@ -137,6 +139,16 @@ def test_random_configs_are_right(target, pattern, workloads, types, count):
 def test_each_kind_is_right():
     device = describe(resolve("cuda"))
     candidates = [c for workload, name, fixed, _ in KINDS for c in random_configs(workload, device, name, 4, **fixed)]
+    assert failures(candidates, "cuda") == []
+
+
+@pytest.mark.gpu
+def test_patches_are_right_for_every_window():
+    device = describe(resolve("cuda"))
+    if not device.has_wgmma:
+        pytest.skip("needs Hopper")
+    cases = itertools.product(PRODUCTS[6:], ("dtype=float16", "precision=tf32"))
+    candidates = [c for w, kind in cases for c in random_configs(f"{w},{kind}", device, "wgmma", 4, patches=True)]
     assert failures(candidates, "cuda") == []
 
 

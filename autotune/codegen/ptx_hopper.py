@@ -106,12 +106,15 @@ def tma(action: str, rank: int, is_im2col: bool) -> Intrinsic:
 
 
 @cache
-def wgmma(dtype: str, columns: int, swizzle_bytes: int) -> Intrinsic:
-    """64 x `columns` sums over 32 bytes of depth, from depth-major swizzled tiles, `skip` bytes into each."""
+def wgmma(dtype: str, columns: int, swizzle_bytes: int, a_step: int) -> Intrinsic:
+    """64 x `columns` sums over 32 bytes of depth, from depth-major swizzled tiles, `skip` bytes into each.
+
+    Each eight rows of a start `a_step` rows after the last eight.
+    """
     kind, count = MATRIX_TYPES[dtype], columns // 2
     depth, transposes = (8, "") if dtype == "float32" else (16, ", 0, 0")
     # A descriptor's high word: the bytes between groups of eight rows, and the swizzle mode.
-    high = 8 * swizzle_bytes >> 4 | {128: 1, 64: 2, 32: 3}[swizzle_bytes] << 30
+    a_high, b_high = (step * swizzle_bytes >> 4 | {128: 1, 64: 2, 32: 3}[swizzle_bytes] << 30 for step in (a_step, 8))
     describe = "unsigned long long {0}_at = {1:#x}ull << 32 | (((unsigned)__cvta_generic_to_shared({0}) >> 4 & 0x3fff)"
     describe += " + skip / 16 + 0x10000);"
     text = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind}"
@@ -120,7 +123,7 @@ def wgmma(dtype: str, columns: int, swizzle_bytes: int) -> Intrinsic:
     return function(
         f"wgmma_64x{columns}",
         "float* sums, const void* a, const void* b, int skip",
-        describe.format("a", high),
-        describe.format("b", high),
+        describe.format("a", a_high),
+        describe.format("b", b_high),
         f'asm volatile("{text}"\n      : {outputs}\n      : "l"(a_at), "l"(b_at));',
     )

@@ -1,6 +1,6 @@
 """The epilogue: applies the tail to finished sums and stores them, whichever core made them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from autotune.codegen import ir
@@ -9,7 +9,7 @@ from autotune.codegen.contraction.order import Tile
 from autotune.codegen.contraction.problem import Contraction
 from autotune.codegen.index import Index
 from autotune.codegen.lowering import Lowering, Point, lane_index, spread
-from autotune.language.expr import Expr
+from autotune.language.expr import Axis, Expr
 
 
 class Fragment(NamedTuple):
@@ -21,14 +21,17 @@ class Fragment(NamedTuple):
 
 
 class Epilogue:
-    def __init__(self, b: Builder, problem: Contraction, tile: Tile) -> None:
-        self._b, self._problem = b, problem
+    def __init__(
+        self, b: Builder, problem: Contraction, tile: Tile, row_point: Callable[[Index, Sequence[Axis]], Point] = spread
+    ) -> None:
+        self._b, self._problem, self._row_point = b, problem, row_point
         self._site = spread(tile.batch, problem.batch_axes)
         known = problem.batch_axes + problem.a.axes + problem.b.axes
         self._site |= {axis: tile.split for axis in problem.output.axes if axis not in known}
 
     def point(self, row: Index, column: Index, lanes: int = 1) -> Point:
-        return self._site | spread(row, self._problem.a.axes) | spread(column + lane_index(lanes), self._problem.b.axes)
+        a, b = self._problem.a, self._problem.b
+        return self._site | self._row_point(row, a.axes) | spread(column + lane_index(lanes), b.axes)
 
     def tail(
         self, row: Index, column: Index, sums: ir.Value, staged: Mapping[Expr, ir.Value] | None = None

@@ -9,28 +9,12 @@ from collections.abc import Iterator
 from autotune.codegen import ir
 from autotune.codegen import ptx_hopper as hopper
 from autotune.codegen.builder import Builder
-from autotune.codegen.contraction import tma
 from autotune.codegen.contraction.order import Tile
+from autotune.codegen.contraction.rings import PatchRing, Ring, Step
 from autotune.codegen.contraction.wgmma_output import GroupOutput
 from autotune.codegen.contraction.wgmma_shape import WgmmaShape
 from autotune.codegen.index import Index, as_index, below, minimum
 from autotune.spec.integers import ceil_div
-
-
-class _Ring:
-    """One operand's boxes in shared memory, and how they are fetched."""
-
-    def __init__(self, b: Builder, s: WgmmaShape, name: str, rows: int, sharers: int, byte_offset: int) -> None:
-        operand = getattr(s.problem, name)
-        view = tma.operand_view(s.problem, operand)
-        assert view is not None
-        self.view, self.sharers, self.share = view, sharers, rows // sharers
-        self.map = view.parameter(b, s.box_depth, self.share, is_operand=True)
-        self._box_size, self._depth = s.box_bytes(rows) // operand.size, s.box_depth
-        self._tiles = b.shared(f"{name}_tiles", operand.tensor.dtype, s.stages * s.boxes * self._box_size, byte_offset)
-
-    def pointer(self, slot: Index, row: Index) -> ir.Pointer:
-        return self._tiles.pointer(slot * self._box_size + row * self._depth)
 
 
 class SpecializedWarps:
@@ -38,13 +22,11 @@ class SpecializedWarps:
         s = self._s = stage
         self._b = b
         self._pair = s.pair_m * s.pair_n
-        self._rings = (
-            _Ring(b, s, "a", s.loaded_rows, s.pair_n, 0),
-            _Ring(b, s, "b", s.tile_n, s.pair_m, s.layout.b_tiles),
-        )
+        self._rank = b.index("rank", b.block % s.cluster)
+        a = PatchRing(b, s, s.patches) if s.patches else Ring(b, s, s.problem.a, self._rank)
+        self._rings = (a, Ring(b, s, s.problem.b, self._rank))
         self._full = b.shared("full", "uint64", s.stages, s.layout.barriers)
         self._empty = b.shared("empty", "uint64", s.stages, s.layout.barriers + 8 * s.stages)
-        self._rank = b.index("rank", b.block % s.cluster)
         self._split = self._rank % s.splits
         self._steps = b.index("steps", minimum(s.total_boxes // s.boxes - self._split * s.steps, s.steps))
         self._reuses_stages = s.persistent or s.steps > s.stages
@@ -87,59 +69,60 @@ class SpecializedWarps:
             with b.when(below(position, s.order.tiles)):
                 yield done, self._tile(b.index("position", position, s.order.tiles))
 
-    def _boxes(self, tile: Tile, step: Index) -> Iterator[tuple[Index, _Ring, Index, list[Index]]]:
-        """A step's (box, ring, first row in the tile, position in the tensor) that this block fetches."""
+    def _step(self, done: Index, number: Index) -> Step:
+        count = done * self._s.steps + number
+        return Step(number, count, self._b.index("stage", count % self._s.stages))
+
+    def _fetch(self, tile: Tile, step: Step, full: ir.Pointer | None = None) -> None:
+        """The depth runs through a tap's channels first or, with patches, through the taps of some channels."""
         b, s = self._b, self._s
         for box in b.unrolled("box", s.boxes):
-            number = b.index("box_number", (tile.split * s.steps + step) * s.boxes + box, s.total_boxes)
-            inner, tap = number % s.boxes_per_tap * s.box_depth, number // s.boxes_per_tap
-            for ring, first in zip(self._rings, (tile.row * s.row_pitch, tile.column * s.tile_n), strict=True):
-                within = self._rank % ring.sharers * ring.share
-                yield box, ring, within, [inner, first + within, tap, tile.batch]
+            number = b.index("box_number", (tile.split * s.steps + step.number) * s.boxes + box, s.total_boxes)
+            if s.patched:
+                channels, tap = number // s.taps, number % s.taps
+            else:
+                channels, tap = number % s.boxes_per_tap, number // s.boxes_per_tap
+            for ring in self._rings:
+                ring.fetch(tile, step, box, (channels * s.box_depth, tap), full)
 
     def _produce(self, output: GroupOutput) -> None:
         b, s = self._b, self._s
         if s.prefetch:
             b.comment("L2 is coherent, so this is safe even if the kernel ahead is still writing these tensors.")
             tile = self._tile(b.block // s.cluster)
-            with b.loop("step", minimum(self._steps, s.prefetch), unroll=1) as step:
-                for _, ring, _, at in self._boxes(tile, step):
-                    b.emit(ring.view.copy("prefetch", ring.map, at))
+            with b.loop("step", minimum(self._steps, s.prefetch), unroll=1) as number:
+                self._fetch(tile, Step(number, number, as_index(0)))
             output.prefetch(tile)
         b.await_inputs()
         for done, tile in self._tiles():
-            with b.loop("step", self._steps, unroll=1) as step:
-                count = done * s.steps + step
-                stage = b.index("stage", count % s.stages)
-                full = self._full.pointer(stage)
+            with b.loop("step", self._steps, unroll=1) as number:
+                step = self._step(done, number)
+                full = self._full.pointer(step.stage)
                 if self._reuses_stages:
-                    b.emit(hopper.AWAIT_BARRIER(self._empty.pointer(stage), (count // s.stages + 1) % 2))
-                b.emit(hopper.EXPECT_BYTES(full, s.boxes * s.swizzle * (s.loaded_rows + s.tile_n)))
-                for box, ring, within, at in self._boxes(tile, step):
-                    target = ring.pointer(stage * s.boxes + box, within)
-                    b.emit(ring.view.copy("multicast" if ring.sharers > 1 else "load", ring.map, at, target, full))
+                    b.emit(hopper.AWAIT_BARRIER(self._empty.pointer(step.stage), (step.overall // s.stages + 1) % 2))
+                b.emit(hopper.EXPECT_BYTES(full, sum(ring.arriving_bytes(step) for ring in self._rings)))
+                self._fetch(tile, step, full)
 
     def _multiply(self, group: Index, done: Index, first: Index, steps: Index) -> ir.Memory:
         """The sums over some of a tile's steps."""
         b, s, (a, right) = self._b, self._s, self._rings
         blocks, per_block = s.group_rows // 64, s.tile_n // 2
-        multiply = hopper.wgmma(s.problem.a.tensor.dtype, s.tile_n, s.swizzle)
+        multiply = hopper.wgmma(s.problem.a.tensor.dtype, s.tile_n, s.swizzle, a.row_step)
         sums = b.registers("sums", ir.FLOAT, blocks * per_block, zeroed=True)
-        with b.loop("step", steps, unroll=1) as step:
-            count = done * s.steps + first + step
-            stage = b.index("stage", count % s.stages)
-            b.emit(hopper.AWAIT_BARRIER(self._full.pointer(stage), count // s.stages % 2))
+        with b.loop("step", steps, unroll=1) as number:
+            step = self._step(done, first + number)
+            b.emit(hopper.AWAIT_BARRIER(self._full.pointer(step.stage), step.overall // s.stages % 2))
             b.emit(hopper.WGMMA_FENCE())
             for part in b.unrolled("part", s.boxes * s.swizzle // 32):
-                slot, skip = stage * s.boxes + part // (s.swizzle // 32), part % (s.swizzle // 32) * 32
+                box, skip = part // (s.swizzle // 32), part % (s.swizzle // 32) * 32
                 for i in b.unrolled("i", blocks):
-                    left = a.pointer(slot, group * s.used_rows + i * 64)
-                    b.emit(multiply(sums.pointer(i * per_block), left, right.pointer(slot, as_index(0)), skip))
+                    left = a.rows_at(step, box, group * s.used_rows + i * 64)
+                    b.emit(multiply(sums.pointer(i * per_block), left, right.rows_at(step, box, as_index(0)), skip))
             b.emit(hopper.WGMMA_COMMIT())
             if self._reuses_stages and s.steps > 1:
                 b.emit(hopper.WGMMA_AWAIT_PREVIOUS())
-                with b.when(below(0, first + step)):
-                    self._release(count + s.stages - 1)
+                with b.when(below(0, step.number)):
+                    self._release(step.overall + s.stages - 1)
         b.emit(hopper.WGMMA_AWAIT_ALL(sums.pointer(), sums.size))
         return sums
 

@@ -8,7 +8,7 @@ from autotune.codegen import ir, ptx_hopper
 from autotune.codegen.builder import Builder
 from autotune.codegen.contraction.problem import Contraction, Operand
 from autotune.codegen.index import Index, as_index, minimum
-from autotune.codegen.lowering import lower_index, spread
+from autotune.codegen.lowering import Point, lower_index, spread
 from autotune.language.expr import Access, Axis, volume
 from autotune.language.linear import Linear, address, linear_indices, stays_inside
 from autotune.spec.dtypes import SIZES
@@ -33,27 +33,39 @@ class View:
         """The tensor map for boxes of `rows` x `inner` elements, swizzled over a row's bytes."""
         tensor = self.access.tensor
         size = SIZES[tensor.dtype]
-        box = (inner, rows) if self.window else tuple((inner, rows, 1, 1)[group] for group in self.order)
         dtype = "tf32" if is_operand and tensor.dtype == "float32" else tensor.dtype  # rounds as it loads
         strides = tuple(stride * size for stride in self.strides[1:])
-        recipe = TensorMap(tensor.name, dtype, self.shape, strides, box, inner * size, self.window)
+        recipe = TensorMap(tensor.name, dtype, self.shape, strides, self._box(inner, rows), inner * size, self.window)
         return b.tensor_map(tensor, recipe).pointer()
 
     def copy(self, action: str, parameter: ir.Pointer, at: Sequence[Index], *rest: ir.Pointer) -> ir.Invoke:
         """`at` is a position in each group."""
-        coordinates = self._window_coordinates(at) if self.window else [at[group] for group in self.order]
-        return ptx_hopper.tma(action, len(self.shape), bool(self.window))(parameter, *coordinates, *rest)
+        return ptx_hopper.tma(action, len(self.shape), bool(self.window))(parameter, *self._coordinates(at), *rest)
 
-    def _window_coordinates(self, at: Sequence[Index]) -> list[Index]:
-        _, rows, taps, batch = self.groups
-        image, y, x, *_ = self.access.indices
+    def _box(self, inner: int, rows: int) -> tuple[int, ...]:
+        return (inner, rows) if self.window else tuple((inner, rows, 1, 1)[group] for group in self.order)
+
+    def _coordinates(self, at: Sequence[Index]) -> list[Index]:
+        if not self.window:
+            return [at[group] for group in self.order]
+        rows = self.groups[1]
         # A block with no rows of its own still loads, and a window that starts outside the image is a fault.
-        pixel = spread(minimum(at[1], volume(rows) - 1), rows) | dict.fromkeys(taps, as_index(0))
-        tap = dict.fromkeys(rows, as_index(0)) | spread(at[2], taps)
-        origin = dict.fromkeys(rows + taps, as_index(0))
+        return [*self._corner(spread(minimum(at[1], volume(rows) - 1), rows), at), *self._tap_offsets(at[2])]
+
+    def _corner(self, pixel: Point, at: Sequence[Index]) -> list[Index]:
+        """(channel, x, y, image) of what the first tap of an output pixel reads."""
+        _, _, taps, batch = self.groups
+        image, y, x, *_ = self.access.indices
+        point = pixel | dict.fromkeys(taps, as_index(0))
         channel = at[3] * (self.shape[0] // volume(batch)) + at[0]
-        offsets = [lower_index(index, tap) - lower_index(index, origin) for index in (x, y)]
-        return [channel, *(lower_index(index, pixel) for index in (x, y, image)), *offsets]
+        return [channel, *(lower_index(index, point) for index in (x, y, image))]
+
+    def _tap_offsets(self, tap: Index) -> list[Index]:
+        """(x, y) from the first tap."""
+        _, rows, taps, _ = self.groups
+        _, y, x, *_ = self.access.indices
+        origin = dict.fromkeys(rows + taps, as_index(0))
+        return [lower_index(index, origin | spread(tap, taps)) - lower_index(index, origin) for index in (x, y)]
 
 
 def _one_stride(where: Linear, axes: Sequence[Axis]) -> int | None:
@@ -91,7 +103,8 @@ def _im2col(access: Access, groups: tuple[tuple[Axis, ...], ...]) -> View | None
         form, axis = forms[dim], rows[dim]
         step = form.steps.get(axis, 0)
         last = form.start + step * (axis.extent - 1)
-        if not 1 <= step <= 8 or not set(form.steps) <= {axis, *taps} or form.highest - last > 255:
+        taps_fit = form.lowest == form.start and form.highest - last <= 255  # a tap's offset is an unsigned byte
+        if not 1 <= step <= 8 or not set(form.steps) <= {axis, *taps} or not taps_fit:
             return None
         lower.append(form.start)
         upper.append(last - (tensor.shape[dim] - 1))

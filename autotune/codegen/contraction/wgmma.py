@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from autotune.codegen.builder import Builder
 from autotune.codegen.contraction import tma
+from autotune.codegen.contraction.patches import SQUARE
 from autotune.codegen.contraction.specialized import SpecializedWarps
 from autotune.codegen.contraction.wgmma_shape import WgmmaShape
 from autotune.codegen.profile import Profile, require
@@ -31,9 +32,14 @@ class Wgmma(WgmmaShape):
         require(self.pair_m * self.pair_n <= 2, "multicast along both sides")
         require(self.splits == 1 or (self.cluster == self.splits and not self.persistent), "a split tile stands alone")
         require(
-            p.m > self.row_pitch * (self.pair_m - 1) and p.n > self.tile_n * (self.pair_n - 1), "no tile to pair with"
+            self.rows > self.row_pitch * (self.pair_m - 1) and p.n > self.tile_n * (self.pair_n - 1),
+            "no tile to pair with",
         )
         require(not self.tma_store or tma.output_view(p), "TMA cannot describe the output")
+        if self.patched:
+            require(self.patches and self.taps % self.boxes == 0, "a step would span two patches")
+            require(self.steps % self.steps_per_patch == 0, "a split would start within a patch")
+            require(self.pair_n == 1 and self.row_pitch == self.tile_m <= self.rows, "patches are fetched whole")
 
     def profile(self, device: DeviceInfo) -> Profile:
         self._check(device)
@@ -43,6 +49,8 @@ class Wgmma(WgmmaShape):
         instruction = max(self.tile_n / 2, (64 + self.tile_n) / 4) * (1.1 if self.groups == 1 else 1)
         view = tma.operand_view(p, p.a)
         a_cost = 1.85 if view and view.window else 1  # TMA walks a window pixel by pixel
+        if self.patches:
+            a_cost = self.patches.pixels / SQUARE / self.taps
         loaded = boxes * self.swizzle * (a_cost * self.loaded_rows / self.pair_n + self.tile_n / self.pair_m)
         laps = self.steps / (self.stages - 1) if self.steps > self.stages else self.steps / self.stages
         stored = min(p.m, self.row_pitch) * self.tile_n * SIZES[p.output.dtype] * (2 if self.reads.streamed else 1)

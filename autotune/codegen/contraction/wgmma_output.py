@@ -8,9 +8,10 @@ from autotune.codegen.builder import Builder
 from autotune.codegen.contraction import tma
 from autotune.codegen.contraction.epilogue import Epilogue
 from autotune.codegen.contraction.order import Tile
+from autotune.codegen.contraction.patches import SQUARE, as_squares, pixel_of
 from autotune.codegen.contraction.wgmma_shape import WgmmaShape
 from autotune.codegen.index import Index, as_index, below
-from autotune.codegen.lowering import Lowering
+from autotune.codegen.lowering import Lowering, spread
 from autotune.language.expr import Expr
 from autotune.spec.dtypes import SIZES
 from autotune.spec.integers import ceil_div, power_of_two_in
@@ -42,13 +43,15 @@ class GroupOutput:
         b, s = self._b, self._s
         view = tma.output_view(s.problem, None if action == "store" else self._streamed)
         assert view is not None
+        view, pieces = (as_squares(view), s.group_rows // SQUARE) if s.patched else (view, 1)
         parameter = view.parameter(b, self._box_width, s.used_rows, is_operand=False)
         row, column = self._origin(group, tile)
         for box in b.unrolled("box", self._width // self._box_width):
-            first = box * self._box_width
-            staged = self._staging.pointer(self._staged_at(group, as_index(0), first))
-            rest = {"store": [staged], "load": [staged, self._arrived.pointer(group)], "prefetch": []}[action]
-            b.emit(view.copy(action, parameter, [column + first, row, as_index(0), tile.batch], *rest))
+            for piece in b.unrolled("square", pieces):
+                down, across = piece * SQUARE, box * self._box_width
+                staged = self._staging.pointer(self._staged_at(group, down, across))
+                rest = {"store": [staged], "load": [staged, self._arrived.pointer(group)], "prefetch": []}[action]
+                b.emit(view.copy(action, parameter, [column + across, row + down, as_index(0), tile.batch], *rest))
 
     def _origin(self, group: Index, tile: Tile) -> tuple[Index, Index]:
         s = self._s
@@ -74,7 +77,7 @@ class GroupOutput:
     def begin(self, group: Index, tile: Tile, done: Index) -> Callable[[ir.Memory], None]:
         """Starts the tail's loads, which the main loop then hides. Returns what finishes the tile."""
         b, s = self._b, self._s
-        epilogue = Epilogue(b, s.problem, tile)
+        epilogue = Epilogue(b, s.problem, tile, pixel_of if s.patched else spread)
         row, column = self._origin(group, tile)
         turns = ceil_div(self._width, 128)
         held = [b.registers("held", ir.Type(read.tensor.dtype), turns) for read in self._by_column]

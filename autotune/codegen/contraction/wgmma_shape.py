@@ -5,6 +5,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from autotune.codegen.contraction.order import TileOrder
+from autotune.codegen.contraction.patches import SQUARE, Patches, patches_of
 from autotune.codegen.contraction.problem import Contraction
 from autotune.language.expr import Access, Tensor
 from autotune.spec.dtypes import SIZES
@@ -57,6 +58,7 @@ class WgmmaShape:
     prefetch: int  # steps fetched into L2 while the kernel ahead still runs
     band: int
     chain: int = 0  # if not zero, the steps after which plain additions take over the tensor cores' sums
+    patched: bool = False  # rows are squares of pixels, and a's boxes are fetched once for all taps
 
     @property
     def output(self) -> Tensor:
@@ -65,6 +67,14 @@ class WgmmaShape:
     @property
     def reads(self) -> TailReads:
         return _tail_reads(self.problem)
+
+    @property
+    def patches(self) -> Patches | None:
+        return patches_of(self.problem) if self.patched else None
+
+    @property
+    def rows(self) -> int:
+        return self.patches.rows if self.patches else self.problem.m
 
     @property
     def threads(self) -> int:
@@ -91,8 +101,12 @@ class WgmmaShape:
         return ceil_div(self.problem.a.depth[-1].extent, self.box_depth)
 
     @property
+    def taps(self) -> int:
+        return self.problem.k // self.problem.a.depth[-1].extent
+
+    @property
     def total_boxes(self) -> int:
-        return self.boxes_per_tap * self.problem.k // self.problem.a.depth[-1].extent
+        return self.boxes_per_tap * self.taps
 
     @property
     def steps(self) -> int:
@@ -102,7 +116,24 @@ class WgmmaShape:
     @property
     def loaded_rows(self) -> int:
         """Rows beyond these multiply whatever follows in shared memory, and are never stored."""
-        return min(self.row_pitch, round_up(self.problem.m, 8 * self.pair_n))
+        return min(self.row_pitch, round_up(self.rows, 8 * self.pair_n))
+
+    @property
+    def steps_per_patch(self) -> int:
+        return self.taps // self.boxes
+
+    @property
+    def patch_stages(self) -> int:
+        """A patch comes with the first step that uses it, by which time the ring has freed one this far back."""
+        enough = ceil_div(self.stages - 1, self.steps_per_patch) + 1
+        return enough if self.persistent else min(enough, self.steps // self.steps_per_patch)
+
+    @property
+    def a_boxes(self) -> tuple[int, int]:
+        """How many lie in shared memory, and the rows of each."""
+        if self.patches:
+            return self.patch_stages * self.tile_m // SQUARE, self.patches.pixels
+        return self.stages * self.boxes, self.loaded_rows
 
     def box_bytes(self, rows: int) -> int:
         return round_up(rows * self.swizzle, _SWIZZLE_PERIOD)
@@ -110,12 +141,13 @@ class WgmmaShape:
     @cached_property
     def order(self) -> TileOrder:
         """Of clusters."""
-        return TileOrder.of(self.problem, self.row_pitch * self.pair_m, self.tile_n * self.pair_n, band=self.band)
+        height, width = self.row_pitch * self.pair_m, self.tile_n * self.pair_n
+        return TileOrder.of(self.problem, height, width, band=self.band, m=self.rows)
 
     @cached_property
     def layout(self) -> SharedLayout:
-        reads, slots = self.reads, self.stages * self.boxes
-        b_tiles = slots * self.box_bytes(self.loaded_rows)
+        reads, slots, (a_slots, a_rows) = self.reads, self.stages * self.boxes, self.a_boxes
+        b_tiles = a_slots * self.box_bytes(a_rows)
         overread = b_tiles + (self.tile_m - self.loaded_rows) * self.swizzle
         partial = 4 * self.tile_m * self.tile_n * (self.splits > 1)
         operands = round_up(max(b_tiles + slots * self.box_bytes(self.tile_n), overread, partial), _SWIZZLE_PERIOD)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from autotune.codegen.contraction import tma
+from autotune.codegen.contraction.patches import SQUARE, patches_of
 from autotune.codegen.contraction.problem import Contraction
 from autotune.codegen.contraction.wgmma import Wgmma
 from autotune.codegen.plan import Stage
@@ -38,33 +39,38 @@ def _fewest_rows(setting: Setting, rows: int, groups: int, width: int, pair_m: i
 def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
     """With `chain_bytes`, tensor cores sum about that much depth at a time, which takes twice the registers."""
     problem, device = common.choose_depth_layout(setting.problem, knobs, has_views), setting.device
+    patches = patches_of(problem) if patches_of(problem) and knobs.choice("patches", (False, True)) else None
+    rows, taps = patches.rows if patches else problem.m, problem.k // problem.a.depth[-1].extent
     inner_bytes = problem.a.depth[-1].extent * problem.a.size
     swizzle = knobs.choice("swizzle", covering((32, 64, 128), inner_bytes) if inner_bytes % 128 else (128,))
-    total_boxes = ceil_div(inner_bytes, swizzle) * problem.k // problem.a.depth[-1].extent
-    boxes = knobs.choice("boxes", [count for count in (1, 2, 3, 4) if total_boxes % count == 0])
+    total_boxes = ceil_div(inner_bytes, swizzle) * taps
+    divided, most = (taps, 9) if patches else (total_boxes, 4)
+    boxes = knobs.choice("boxes", [count for count in range(1, most + 1) if divided % count == 0])
     steps = total_boxes // boxes
 
-    tile_m = knobs.choice("tile_m", covering((64, 128, 192, 256), problem.m))
+    tile_m = knobs.choice("tile_m", covering((64, 128, 192, 256), rows))
     groups = tile_m // knobs.choice("group_rows", (64, 128) if tile_m % 128 == 0 else (64,))
     room = (register_limit(groups * 128 + 32) - 34) * 128 * groups // tile_m // (2 if chain_bytes else 1)
     tile_n = knobs.choice("tile_n", covering([width for width in _WIDTHS if width <= room], problem.n))
-    tiles = setting.tiles(tile_m, tile_n)
+    tiles = problem.batch * ceil_div(rows, tile_m) * ceil_div(problem.n, tile_n)
 
     counts = [
         n for n in (2, 3, 4, 6, 8) if tile_n % (8 * n) == 0 and n <= steps and tiles * n <= 3 * device.compute_units
     ]
-    splits = knobs.choice("split_k", [1, *counts])
-    shareable = {"none": True, "a": problem.n > tile_n, "b": problem.m > tile_m and tile_n % 16 == 0}
+    splits = knobs.choice("split_k", [1, *(n for n in counts if not patches or total_boxes // taps % n == 0)])
+    shareable = {"none": True, "a": problem.n > tile_n and not patches, "b": rows > tile_m and tile_n % 16 == 0}
     multicast = knobs.choice("multicast", [name for name, ok in shareable.items() if ok] if splits == 1 else ["none"])
     persistent = knobs.choice("persistent", (False, True) if splits == 1 and tiles > device.compute_units else (False,))
 
     pair_m, pair_n = 1 + (multicast == "b"), 1 + (multicast == "a")
     used_rows = tile_m // groups
-    if (fewest := _fewest_rows(setting, used_rows, groups, tile_n * pair_n, pair_m, pair_n, splits)) < used_rows:
+    fewest = used_rows if patches else _fewest_rows(setting, used_rows, groups, tile_n * pair_n, pair_m, pair_n, splits)
+    if fewest < used_rows:
         used_rows = fewest if knobs.choice("spread_rows", (False, True)) else used_rows
 
     steps = ceil_div(steps, splits)
-    fitting = device.shared_bytes // (boxes * swizzle * (min(groups * used_rows, problem.m) + tile_n))
+    a_rows = patches.pixels * tile_m / SQUARE / taps if patches else min(groups * used_rows, problem.m)
+    fitting = device.shared_bytes // (boxes * swizzle * (a_rows + tile_n))
     ring = knobs.choice(
         "stages", [n for n in _STAGES if min(2, steps) <= n <= min(fitting, steps * (1 + 3 * persistent))]
     )
@@ -87,8 +93,13 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
         prefetch=prefetch,
         band=common.choose_band(setting, knobs, groups * used_rows, tile_n),
         chain=ceil_div(chain_bytes, boxes * swizzle),
+        patched=bool(patches),
     )
     return [*common.packing_stages(problem, device), core]
+
+
+def _has_patches(problem: Contraction, layout: str) -> bool:
+    return bool(patches_of(problem)) if layout == "direct" else len(problem.a.depth) > 1 and layout != "im2col"
 
 
 def suggest(setting: Setting) -> Iterator[Config]:
@@ -116,6 +127,9 @@ def suggest(setting: Setting) -> Iterator[Config]:
                 yield {**base, "multicast": multicast, "stages": int(kib / stage_kib)}
             yield {**base, "multicast": multicast, "stages": int(160 / stage_kib), "persistent": True}
         yield from ({**base, "split_k": split, "stages": int(200 / stage_kib)} for split in (2, 4, 8))
+        for boxes, ring in ((3, 2), (3, 3), (3, 4), (7, 2), (9, 1)) if _has_patches(setting.problem, layout) else ():
+            patched = {**base, "patches": True, "boxes": boxes, "stages": ring}
+            yield from (patched, {**patched, "persistent": True})
 
 
 WGMMA = Core("wgmma", lambda setting: setting.device.has_wgmma and setting.suits_tensor_cores, stages, suggest)

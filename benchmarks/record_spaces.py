@@ -59,7 +59,7 @@ SPACES = {
         "h100-conv3x3": (
             f"conv2d:n=4,h=40,w=40,ci=128,co=192,kernel=3,pad=1,{HALF},act=relu",
             "conv2d_nhwc.wgmma",
-            WGMMA | {"boxes": [1, 3], "tile_n": [32, 64, 96, 192]},
+            WGMMA | {"boxes": [1, 3], "tile_n": [32, 64, 96, 192], "keep_weights": [False]},
         ),
         "h100-conv1x1": (
             f"conv2d:n=8,h=20,w=20,ci=768,co=384,kernel=1,{HALF},residual=add",

@@ -51,6 +51,7 @@ KINDS = [
     (f"{DENSE},dtype=float16", "wgmma", {"spread_rows": True, "store": "direct"}, "wgmma"),
     (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"patches": True, "persistent": True}, "tma_load_4d(&x_map"),
     (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"patches": True, "split_k": 3}, "tma_load_4d(&x_map"),
+    (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"keep_weights": True}, "tma_load_4d(&x_map"),
     (DENSE, "split_tf32", {"persistent": True, "tile_m": 128, "tile_n": 128}, "nearest_tf32"),
     (CONV, "split_tf32", {"split_k": 2}, "totals"),
     (f"{DENSE},dtype=float16", "mma", {}, "m16n8k16"),

@@ -37,6 +37,7 @@ class Core(Protocol):
 @dataclass(frozen=True)
 class Cooperative(ABC):
     kernel_name: ClassVar[str]
+    store_cost: ClassVar[int] = 1  # of a byte of the output, in bytes that are loaded
 
     problem: Contraction
     tile_m: int
@@ -90,13 +91,15 @@ class Cooperative(ABC):
         require(turns <= 48, "too many loads a thread")
         stores = sum(tile.turns(threads) * (tile.lanes if tile.is_turned else 1) for tile in tiles)
         outputs = self.tile_m * self.tile_n
+        finishing = outputs / 12 + outputs * p.tail_instructions / 64 / self.splits
+        stored = outputs * SIZES[p.output.dtype] * self.store_cost
         return Profile(
             blocks=order.tiles,
             threads=threads,
             shared_bytes=self.stages * sum(tile.size * SIZES[tile.dtype] for tile in tiles),
             registers=20 + registers + sum(tile.registers(threads) for tile in tiles),
-            math_cycles=steps * (cycles + (4 * turns + 2 * stores + 10) * threads / 128) + outputs / 12,
-            cache_bytes=steps * self.tile_k * (self.tile_m + self.tile_n) * p.a.size + outputs * SIZES[p.output.dtype],
+            math_cycles=steps * (cycles + (4 * turns + 2 * stores + 10) * threads / 128) + finishing,
+            cache_bytes=steps * self.tile_k * (self.tile_m + self.tile_n) * p.a.size + stored,
             memory_bytes=p.memory_bytes,
             round_trips=4 + 1.5 * steps / max(1, self.stages - 1),
             useful=p.useful(order.tiles, self.tile_m, self.tile_n, steps * self.tile_k),

@@ -18,6 +18,7 @@ _SLICE_BYTES = 32  # of depth, in one instruction
 @dataclass(frozen=True)
 class Mma(Cooperative):
     kernel_name = "contraction_mma"
+    store_cost = 8  # a thread stores two elements at a time
 
     warp_m: int
     warp_n: int

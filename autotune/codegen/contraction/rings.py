@@ -28,7 +28,7 @@ class Ring:
         self._b, self._s, self._is_a = b, s, operand is s.problem.a
         view = s.patches if self._is_a and s.patches else tma.operand_view(s.problem, operand)
         assert view is not None
-        slots, self._rows = s.a_boxes if self._is_a else (s.stages * s.boxes, s.tile_n)
+        slots, self._rows = s.a_boxes if self._is_a else s.b_boxes
         sharers = s.pair_n if self._is_a else s.pair_m
         self._view, self._action = view, "multicast" if sharers > 1 else "load"
         self._own_row = rank % sharers * (self._rows // sharers)
@@ -55,6 +55,20 @@ class Ring:
 
     def _pointer(self, slot: Index, row: Index) -> ir.Pointer:
         return self._tiles.pointer(slot * self._box_size + row * self._s.box_depth)
+
+
+class KeptRing(Ring):
+    """Has every box of b. They arrive with the block's first tile."""
+
+    def arriving_bytes(self, step: Step) -> Index:
+        return (1 - minimum(step.overall // self._s.steps, 1)) * super().arriving_bytes(step).constant
+
+    def rows_at(self, step: Step, box: Index, row: Index) -> ir.Pointer:
+        return self._pointer(step.number * self._s.boxes + box, row)
+
+    def _copies(self, tile: Tile, step: Step, box: Index) -> Iterator[tuple[Index, ir.Pointer]]:
+        with self._b.when(below(step.overall, self._s.steps)):
+            yield from super()._copies(tile, step, box)
 
 
 class PatchRing(Ring):

@@ -10,7 +10,7 @@ from autotune.codegen import ir
 from autotune.codegen import ptx_hopper as hopper
 from autotune.codegen.builder import Builder
 from autotune.codegen.contraction.order import Tile
-from autotune.codegen.contraction.rings import PatchRing, Ring, Step
+from autotune.codegen.contraction.rings import KeptRing, PatchRing, Ring, Step
 from autotune.codegen.contraction.wgmma_output import GroupOutput
 from autotune.codegen.contraction.wgmma_shape import WgmmaShape
 from autotune.codegen.index import Index, as_index, below, minimum
@@ -24,7 +24,7 @@ class SpecializedWarps:
         self._pair = s.pair_m * s.pair_n
         self._rank = b.index("rank", b.block % s.cluster)
         a = PatchRing(b, s, s.patches) if s.patches else Ring(b, s, s.problem.a, self._rank)
-        self._rings = (a, Ring(b, s, s.problem.b, self._rank))
+        self._rings = (a, (KeptRing if s.keeps_b else Ring)(b, s, s.problem.b, self._rank))
         self._full = b.shared("full", "uint64", s.stages, s.layout.barriers)
         self._empty = b.shared("empty", "uint64", s.stages, s.layout.barriers + 8 * s.stages)
         self._split = self._rank % s.splits

@@ -12,6 +12,10 @@ from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import SIZES
 from autotune.spec.integers import ceil_div
 
+_SET_UP_CYCLES = 240
+_BYTES_IN_A_ROUND_TRIP = 50_000
+_CYCLES_IN_A_ROUND_TRIP = 700
+
 
 @dataclass(frozen=True)
 class Wgmma(WgmmaShape):
@@ -40,32 +44,33 @@ class Wgmma(WgmmaShape):
             require(self.patches and self.taps % self.boxes == 0, "a step would span two patches")
             require(self.steps % self.steps_per_patch == 0, "a split would start within a patch")
             require(self.pair_n == 1 and self.row_pitch == self.tile_m <= self.rows, "patches are fetched whole")
+        if self.keeps_b:
+            require(self.persistent and p.batch == self.order.band == self.cluster == 1, "a block would leave its b")
 
     def profile(self, device: DeviceInfo) -> Profile:
+        """The costs are rounded from a fit to some 30,000 trials on an H100."""
         self._check(device)
         p, tiles = self.problem, self.order.tiles
         boxes, outputs = self.steps * self.boxes, self.tile_m * self.tile_n
         # 32 bytes of depth take n/2 cycles on the tensor cores, unless reading the operands takes longer.
         instruction = max(self.tile_n / 2, (64 + self.tile_n) / 4) * (1.1 if self.groups == 1 else 1)
-        view = tma.operand_view(p, p.a)
-        a_cost = 1.85 if view and view.window else 1  # TMA walks a window pixel by pixel
-        if self.patches:
-            a_cost = self.patches.pixels / SQUARE / self.taps
-        loaded = boxes * self.swizzle * (a_cost * self.loaded_rows / self.pair_n + self.tile_n / self.pair_m)
+        tail = outputs / self.splits * p.tail_instructions / 128
+        math = boxes * self.swizzle / 32 * self.tile_m / 64 * instruction + self.steps * 30 + outputs / 64 + 1.5 * tail
+        a_bytes, b_bytes = self._load_costs()
+        prefetched = 0.6 * (a_bytes + b_bytes) * min(1, self.prefetch / self.steps)  # real loads queue behind these
+        stored = self._store_cost()
         laps = self.steps / (self.stages - 1) if self.steps > self.stages else self.steps / self.stages
-        stored = min(p.m, self.row_pitch) * self.tile_n * SIZES[p.output.dtype] * (2 if self.reads.streamed else 1)
-        finishing = outputs / 24 + outputs / self.splits * p.tail_instructions / 64
+        starting = self._first_step_bytes() / _BYTES_IN_A_ROUND_TRIP + 0.8 * (self.cluster > 1)
+        finishing = tail / _CYCLES_IN_A_ROUND_TRIP
         one_tile = Profile(
             blocks=tiles * self.cluster,
             threads=self.threads,
             shared_bytes=self.layout.end,
             registers=34 + self.group_rows * self.tile_n // 128 * (2 if self.chain else 1),
-            math_cycles=boxes * self.swizzle / 32 * self.tile_m / 64 * instruction + self.steps * 20 + finishing,
-            cache_bytes=loaded * (1.5 if self.swizzle < 64 else 1)
-            + stored * (1 if self.tma_store else 2.5) / self.splits
-            + 4 * outputs * (self.splits > 1),
+            math_cycles=_SET_UP_CYCLES + math,
+            cache_bytes=prefetched + a_bytes + b_bytes + stored,
             memory_bytes=p.memory_bytes,
-            round_trips=4 * self.splits + 2 * laps,
+            round_trips=starting + 1.6 * laps + finishing,
             useful=p.useful(tiles * self.cluster, self.tile_m, self.tile_n, boxes * self.box_depth),
             access_bytes=self.swizzle,
             busy_warps=4,
@@ -74,14 +79,39 @@ class Wgmma(WgmmaShape):
         )
         if not self.persistent:
             return one_tile
-        rounds = ceil_div(tiles, max(1, device.compute_units * one_tile.resident_blocks(device) // self.cluster))
+        abreast = self.order.columns if self.keeps_b else 1  # clusters come in multiples of this
+        room = device.compute_units * one_tile.resident_blocks(device) // self.cluster // abreast
+        rounds = ceil_div(tiles // abreast, max(1, room))
         require(rounds > 1, "too few tiles for a persistent grid")
         return one_tile._replace(
-            blocks=ceil_div(tiles, rounds) * self.cluster,
-            math_cycles=one_tile.math_cycles * rounds,
-            cache_bytes=one_tile.cache_bytes * rounds,
-            round_trips=3 + 2 * rounds * self.steps / max(0.5, self.stages - 1),
+            blocks=ceil_div(tiles // abreast, rounds) * abreast * self.cluster,
+            math_cycles=_SET_UP_CYCLES + math * rounds,
+            cache_bytes=prefetched + (a_bytes + stored) * rounds + b_bytes * (1 if self.keeps_b else rounds),
+            round_trips=starting + rounds * (1.2 * self.steps / max(0.5, self.stages - 1) + finishing),
         )
+
+    def _load_costs(self) -> tuple[float, float]:
+        """Of a and of b for one tile, as bytes that move at the full rate."""
+        a = self.problem.a
+        view = tma.operand_view(self.problem, a)
+        a_cost = 1.25 if view and view.window else 1.0  # TMA walks a window pixel by pixel
+        if self.patches:
+            a_cost *= self.patches.pixels / SQUARE / self.taps
+        if a.depth[-1].extent * a.size % 32:  # rows straddle sectors
+            a_cost *= 4
+        row = self.steps * self.boxes * self.swizzle * (2 if self.swizzle < 64 else 1)
+        return row * a_cost * self.loaded_rows / self.pair_n, row * self.tile_n / self.pair_m
+
+    def _store_cost(self) -> float:
+        """Likewise. A line of a TMA box takes as long however short it is."""
+        size = SIZES[self.output.dtype]
+        element = 128 / self.stored_columns if self.tma_store else 10 * size
+        elements = min(self.problem.m, self.row_pitch) * self.tile_n // self.splits * (2 if self.reads.streamed else 1)
+        return elements * element + 18 * self.tile_m * self.tile_n * (self.splits > 1)
+
+    def _first_step_bytes(self) -> int:
+        a_rows = self.patches.pixels * self.tile_m // SQUARE if self.patches else self.boxes * self.loaded_rows
+        return self.swizzle * (a_rows + self.boxes * self.tile_n)
 
     def emit(self, device: DeviceInfo, overlap: str | None) -> Builder:
         profile = self.profile(device)

@@ -14,7 +14,7 @@ from autotune.codegen.index import Index, as_index, below
 from autotune.codegen.lowering import Lowering, spread
 from autotune.language.expr import Expr
 from autotune.spec.dtypes import SIZES
-from autotune.spec.integers import ceil_div, power_of_two_in
+from autotune.spec.integers import ceil_div
 
 _ALL_GROUPS = 1  # the name of a hardware barrier; each group's own follow it
 
@@ -35,7 +35,7 @@ class GroupOutput:
         )
         if s.tma_store:
             self._size = SIZES[s.output.dtype]
-            self._box_width = power_of_two_in(self._width, 128 // self._size)
+            self._box_width = s.stored_columns
             self._staging = b.shared("staging", s.output.dtype, s.tile_m * self._width, s.layout.staging)
 
     def _copy(self, action: str, group: Index, tile: Tile) -> None:

@@ -9,7 +9,7 @@ from autotune.codegen.contraction.patches import SQUARE, Patches, patches_of
 from autotune.codegen.contraction.problem import Contraction
 from autotune.language.expr import Access, Tensor
 from autotune.spec.dtypes import SIZES
-from autotune.spec.integers import ceil_div, round_up
+from autotune.spec.integers import ceil_div, power_of_two_in, round_up
 
 _SWIZZLE_PERIOD = 1024  # bytes; a swizzled tile starts on a multiple of it
 
@@ -59,6 +59,7 @@ class WgmmaShape:
     band: int
     chain: int = 0  # if not zero, the steps after which plain additions take over the tensor cores' sums
     patched: bool = False  # rows are squares of pixels, and a's boxes are fetched once for all taps
+    keeps_b: bool = False  # a persistent block stays on its columns, and fetches all of b for them once
 
     @property
     def output(self) -> Tensor:
@@ -119,6 +120,11 @@ class WgmmaShape:
         return min(self.row_pitch, round_up(self.rows, 8 * self.pair_n))
 
     @property
+    def stored_columns(self) -> int:
+        """Of one TMA box of the output."""
+        return power_of_two_in(self.tile_n // self.splits, 128 // SIZES[self.output.dtype])
+
+    @property
     def steps_per_patch(self) -> int:
         return self.taps // self.boxes
 
@@ -135,6 +141,10 @@ class WgmmaShape:
             return self.patch_stages * self.tile_m // SQUARE, self.patches.pixels
         return self.stages * self.boxes, self.loaded_rows
 
+    @property
+    def b_boxes(self) -> tuple[int, int]:
+        return self.total_boxes if self.keeps_b else self.stages * self.boxes, self.tile_n
+
     def box_bytes(self, rows: int) -> int:
         return round_up(rows * self.swizzle, _SWIZZLE_PERIOD)
 
@@ -146,11 +156,11 @@ class WgmmaShape:
 
     @cached_property
     def layout(self) -> SharedLayout:
-        reads, slots, (a_slots, a_rows) = self.reads, self.stages * self.boxes, self.a_boxes
-        b_tiles = a_slots * self.box_bytes(a_rows)
+        reads = self.reads
+        b_tiles, b_bytes = (count * self.box_bytes(rows) for count, rows in (self.a_boxes, self.b_boxes))
         overread = b_tiles + (self.tile_m - self.loaded_rows) * self.swizzle
         partial = 4 * self.tile_m * self.tile_n * (self.splits > 1)
-        operands = round_up(max(b_tiles + slots * self.box_bytes(self.tile_n), overread, partial), _SWIZZLE_PERIOD)
+        operands = round_up(max(b_tiles + b_bytes, overread, partial), _SWIZZLE_PERIOD)
         staged = self.tma_store * self.tile_m * self.tile_n // self.splits * SIZES[self.output.dtype]
         staging = operands if self.persistent or self.splits > 1 or reads.streamed else 0
         columns = max(operands, staging + staged)

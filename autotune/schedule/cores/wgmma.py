@@ -61,6 +61,9 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
     shareable = {"none": True, "a": problem.n > tile_n and not patches, "b": rows > tile_m and tile_n % 16 == 0}
     multicast = knobs.choice("multicast", [name for name, ok in shareable.items() if ok] if splits == 1 else ["none"])
     persistent = knobs.choice("persistent", (False, True) if splits == 1 and tiles > device.compute_units else (False,))
+    may_keep_b = patches and persistent and multicast == "none" and problem.batch == 1
+    b_bytes = total_boxes * swizzle * tile_n
+    keeps_b = bool(may_keep_b) and b_bytes < device.shared_bytes and knobs.choice("keep_weights", (False, True))
 
     pair_m, pair_n = 1 + (multicast == "b"), 1 + (multicast == "a")
     used_rows = tile_m // groups
@@ -70,7 +73,7 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
 
     steps = ceil_div(steps, splits)
     a_rows = patches.pixels * tile_m / SQUARE / taps if patches else min(groups * used_rows, problem.m)
-    fitting = device.shared_bytes // (boxes * swizzle * (a_rows + tile_n))
+    fitting = (device.shared_bytes - b_bytes * keeps_b) // (boxes * swizzle * (a_rows + tile_n * (not keeps_b)))
     ring = knobs.choice(
         "stages", [n for n in _STAGES if min(2, steps) <= n <= min(fitting, steps * (1 + 3 * persistent))]
     )
@@ -91,9 +94,10 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
         persistent=persistent,
         tma_store=tma_store,
         prefetch=prefetch,
-        band=common.choose_band(setting, knobs, groups * used_rows, tile_n),
+        band=1 if keeps_b else common.choose_band(setting, knobs, groups * used_rows, tile_n),
         chain=ceil_div(chain_bytes, boxes * swizzle),
         patched=bool(patches),
+        keeps_b=keeps_b,
     )
     return [*common.packing_stages(problem, device), core]
 
@@ -127,9 +131,11 @@ def suggest(setting: Setting) -> Iterator[Config]:
                 yield {**base, "multicast": multicast, "stages": int(kib / stage_kib)}
             yield {**base, "multicast": multicast, "stages": int(160 / stage_kib), "persistent": True}
         yield from ({**base, "split_k": split, "stages": int(200 / stage_kib)} for split in (2, 4, 8))
-        for boxes, ring in ((3, 2), (3, 3), (3, 4), (7, 2), (9, 1)) if _has_patches(setting.problem, layout) else ():
-            patched = {**base, "patches": True, "boxes": boxes, "stages": ring}
-            yield from (patched, {**patched, "persistent": True})
+        if _has_patches(setting.problem, layout):
+            patched = {**base, "patches": True, "boxes": 3, "prefetch": 0, "overlap": "start"}
+            yield from ({**patched, "stages": int(kib * 8 / 3 / tile_n)} for kib in (56, 144))
+            yield {**patched, "persistent": True, "stages": 4}
+            yield {**patched, "persistent": True, "stages": 4, "keep_weights": True}
 
 
 WGMMA = Core("wgmma", lambda setting: setting.device.has_wgmma and setting.suits_tensor_cores, stages, suggest)

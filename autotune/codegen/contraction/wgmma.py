@@ -13,6 +13,7 @@ from autotune.spec.dtypes import SIZES
 from autotune.spec.integers import ceil_div
 
 _SET_UP_CYCLES = 240
+_FREE_PREFETCH_BYTES = 48 << 10  # are done when the kernel ahead is; real loads queue behind any more
 _BYTES_IN_A_ROUND_TRIP = 50_000
 _CYCLES_IN_A_ROUND_TRIP = 700
 
@@ -57,7 +58,7 @@ class Wgmma(WgmmaShape):
         tail = outputs / self.splits * p.tail_instructions / 128
         math = boxes * self.swizzle / 32 * self.tile_m / 64 * instruction + self.steps * 30 + outputs / 64 + 1.5 * tail
         a_bytes, b_bytes = self._load_costs()
-        prefetched = 0.6 * (a_bytes + b_bytes) * min(1, self.prefetch / self.steps)  # real loads queue behind these
+        prefetched = 0.6 * max(0, (a_bytes + b_bytes) * min(1, self.prefetch / self.steps) - _FREE_PREFETCH_BYTES)
         stored = self._store_cost()
         laps = self.steps / (self.stages - 1) if self.steps > self.stages else self.steps / self.stages
         starting = self._first_step_bytes() / _BYTES_IN_A_ROUND_TRIP + 0.8 * (self.cluster > 1)

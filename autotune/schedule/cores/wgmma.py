@@ -123,7 +123,7 @@ def suggest(setting: Setting) -> Iterator[Config]:
     for (tile_m, tile_n), layout in itertools.product(tiles, common.depth_layouts(setting.problem)):
         boxes = 2 if tile_m + tile_n <= 128 else 1
         base: Config = {"tile_m": tile_m, "tile_n": tile_n, "swizzle": 128, "boxes": boxes, "depth_layout": layout}
-        base = {**base, "group_rows": 128 if tile_n <= 64 else 64, "band": 8, "prefetch": 2, "overlap": "end"}
+        base = {**base, "group_rows": 128 if tile_n <= 64 else 64, "band": 8, "prefetch": 2, "overlap": "start"}
         base = {**base, "spread_rows": True}
         stage_kib = boxes * (min(tile_m, setting.problem.m) + tile_n) / 8
         for multicast in ("none", "a", "b"):
@@ -132,7 +132,7 @@ def suggest(setting: Setting) -> Iterator[Config]:
             yield {**base, "multicast": multicast, "stages": int(160 / stage_kib), "persistent": True}
         yield from ({**base, "split_k": split, "stages": int(200 / stage_kib)} for split in (2, 4, 8))
         if _has_patches(setting.problem, layout):
-            patched = {**base, "patches": True, "boxes": 3, "prefetch": 0, "overlap": "start"}
+            patched = {**base, "patches": True, "boxes": 3, "prefetch": 0}
             yield from ({**patched, "stages": int(kib * 8 / 3 / tile_n)} for kib in (56, 144))
             yield {**patched, "persistent": True, "stages": 4}
             yield {**patched, "persistent": True, "stages": 4, "keep_weights": True}

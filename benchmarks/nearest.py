@@ -58,7 +58,10 @@ def main() -> None:
     start = time.perf_counter()
     donors = LogIndex(read_logs(options.donors)) if options.donors else shipped_logs(device)
     reading = time.perf_counter() - start
-    chosen = list(choices(LogIndex(read_logs([options.log])), donors, device))  # before a compiler takes any core
+    tuned = LogIndex(
+        LogIndex(read_logs([options.log])).best()
+    )  # its other trials would only slow the garbage collector
+    chosen = list(choices(tuned, donors, device))  # before a compiler takes any core
     if not chosen:
         parser.error(f"{options.log} has no record for {device.name}")
 

@@ -27,12 +27,14 @@ from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import NoKernelError, WorkloadError
 
 _DONORS = 8
+_REFITTED_DONORS = 4
 _SKETCH_DONORS = 2  # each one's sketches have to be derived
 _FARTHEST = 8.0
 # The knobs that fit a config to a shape, and how many options away each is tried.
 _REFITTED = {"tile_n": 2, "tile_m": 1, "split_k": 1, "spread_rows": 1, "rows": 1, "row_tiles": 1, "tile_w": 1}
 _SHARES = ("arithmetic_share", "cache_share", "memory_share", "latency_share")
 _SAMPLED_DEFAULTS = 6  # of each schedule's suggestions
+_HOPELESS = 3  # times too slow, after two samples of a schedule
 _DEFAULT_HANDICAP = 1.3  # the default rule picks by the estimate, and so profits from its errors
 
 
@@ -63,11 +65,13 @@ def nearest(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
     close = (each for each in neighbours(space.task, space.device, logs) if each.distance <= _FARTHEST)
     count = _DONORS if space.task.op in PRODUCTS else _SKETCH_DONORS
     donors = list(itertools.islice(filter(None, (_donor(space, each) for each in close)), count))
-    offers = [(candidate, donor) for donor in donors for candidate in _refitted(space, donor)]
+    offers = [(plain, donor) for donor in donors if (plain := space.adapt(donor.schedule, donor.record.config.knobs))]
     if not offers:
         return None
+    promising = sorted(offers, key=lambda offer: _corrected_estimate(*offer))[:_REFITTED_DONORS]
+    offers += [(moved, donor) for plain, donor in promising for moved in _refitted(space, plain, donor)]
     candidate, donor = _cheapest(offers, donors)
-    if candidate.plan.estimated_seconds > _DEFAULT_HANDICAP * _default_estimate(space):
+    if _default_beats(space, candidate.plan.estimated_seconds / _DEFAULT_HANDICAP):
         return None
     return Adapted(candidate, donor.record)
 
@@ -121,12 +125,9 @@ def _plan_of(record: Record, task: Task, like: DeviceInfo) -> Plan | None:
     return plan if (knobs.values.get("threads", 1) == 1) == (record.config.knobs.get("threads", 1) == 1) else None
 
 
-def _refitted(space: Space, donor: _Donor) -> Iterator[Candidate]:
-    """The donor's config, and its neighbours in each knob that depends on the shape."""
+def _refitted(space: Space, plain: Candidate, donor: _Donor) -> Iterator[Candidate]:
+    """The neighbours of the donor's config in each knob that depends on the shape."""
     config = donor.record.config.knobs
-    if not (plain := space.adapt(donor.schedule, config)):
-        return
-    yield plain
     for name, reach in _REFITTED.items():
         if options := plain.options.get(name):
             position = options.index(plain.knobs[name])
@@ -167,15 +168,20 @@ def _changes(candidate: Candidate, donor: _Donor) -> int:
     return len(candidate.knobs.items() - donor.record.config.knobs.items())
 
 
-def _default_estimate(space: Space) -> float:
-    """From a sample of the default rule's configs: ranking them all would take longer than the rest of the choice."""
-    estimates = []
+def _default_beats(space: Space, seconds: float) -> bool:
+    """By a sample of the default rule's configs: ranking them all would take longer than the rest of the choice."""
+    has_samples = False
     for schedule in _sound_templates(space.task, space.device):
-        configs = list(schedule.suggest(space.task, space.device))
+        configs, estimates = list(schedule.suggest(space.task, space.device)), []
         for config in random.Random(0).sample(configs, min(len(configs), _SAMPLED_DEFAULTS)):
             if candidate := space.adapt(schedule.name, config):
                 estimates.append(candidate.plan.estimated_seconds)
+                has_samples = True
+                if estimates[-1] < seconds:
+                    return True
+                if len(estimates) > 1 and min(estimates) > _HOPELESS * seconds:
+                    break
     try:
-        return min(estimates) if estimates else space.default.plan.estimated_seconds
+        return not has_samples and space.default.plan.estimated_seconds < seconds
     except NoKernelError:
-        return math.inf
+        return False

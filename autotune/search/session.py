@@ -26,6 +26,7 @@ from autotune.search.tuners import TUNERS, GridTuner
 from autotune.spec.errors import AutotuneWarning, DeviceMemoryError, NoKernelError
 
 _BATCH = 8
+_LEAST_BATCH = 4
 _FIRST_ROUND = 5  # trials, when tasks take turns
 _ROUND = 16
 _WARM_START_TRIALS = 2800
@@ -237,11 +238,12 @@ class Session:
 
     def _batch_size(self, active: _Active) -> int:
         """Where a whole batch compiles before any of it is timed, it must fit well into what is left of the budget."""
+        most = min(_BATCH, max(_LEAST_BATCH, self._options.trials // 3))  # a short search still learns twice
         if not self._measurer.shares_host or not self._options.time_budget:
-            return _BATCH
+            return most
         now = time.monotonic()
         fitting = active.submitted * (self._last_trial - now) / max(now - active.started, 1e-6) / 2
-        return max(1, min(_BATCH, int(fitting)))
+        return max(1, min(most, int(fitting)))
 
     def _refit(self) -> None:
         if self._fitting and self._fitting.done():

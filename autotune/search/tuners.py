@@ -18,6 +18,7 @@ _FIRST_TRIALS = 3
 _TRIALS_OF_A_SHAPE = 3
 _LEAST_LEADERS = 4  # measured configs, before their neighbours are worth a trial
 _EARLY_TRIALS = 12
+_TILE_TRIALS = 16  # go to different tiles, before variants of one count as something new
 _SETTLED_TRIALS = 32
 _DESCENTS = 6
 _DESCENT_STEPS = 3
@@ -29,9 +30,10 @@ def _family(candidate: Candidate) -> object:
     return kinds if candidate.schedule.is_generated else candidate.schedule.name
 
 
-def _launch_shape(candidate: Candidate) -> object:
+def _launch_shape(candidate: Candidate, with_traffic: bool) -> object:
     features = candidate.plan.features
-    return _family(candidate), features["blocks"], features["threads"], features["registers"], features["cache_bytes"]
+    traffic = features["cache_bytes"] if with_traffic else None
+    return _family(candidate), features["blocks"], features["threads"], features["registers"], traffic
 
 
 class GridTuner:
@@ -55,7 +57,7 @@ class GridTuner:
 
     def mark_tried(self, candidate: Candidate) -> None:
         self._seen.update((candidate.key, candidate.kernels))
-        self._launched[_launch_shape(candidate)] += 1
+        self._launched.update(_launch_shape(candidate, with_traffic) for with_traffic in (False, True))
         self._families[_family(candidate)] += 1
 
     def _is_new(self, candidate: Candidate) -> bool:
@@ -153,9 +155,9 @@ class ModelTuner(RandomTuner):
     def _varied(self, ranked: list[Candidate]) -> Iterator[Candidate]:
         """In order, but last come those that launch the shape of a better one, or of several trials already."""
         shapes = {shape for shape, count in self._launched.items() if count >= _TRIALS_OF_A_SHAPE}
-        repeats = []
+        repeats, has_tried_tiles = [], self._families.total() > _TILE_TRIALS
         for candidate in ranked:
-            if (shape := _launch_shape(candidate)) in shapes:
+            if (shape := _launch_shape(candidate, with_traffic=has_tried_tiles)) in shapes:
                 repeats.append(candidate)
             else:
                 shapes.add(shape)

@@ -101,6 +101,22 @@ def test_large_defaults_do_not_spill(workload):
     assert re.findall(r"(\d+) bytes spill stores", compile_logs(space_of(workload, H100).default))[-1] == "0"
 
 
+def test_flipped_taps_are_not_left_to_tma():
+    """It takes a tap's offset as an unsigned number."""
+
+    @autotune.workload
+    def flipped(c: int):
+        x, w = autotune.tensor("x", (2, 18, 18, c), "float16"), autotune.tensor("w", (c, 3, 3, c), "float16")
+        r, s, k = autotune.axis(3), autotune.axis(3), autotune.axis(c)
+        return autotune.compute(
+            (2, 16, 16, c), lambda b, i, j, o: autotune.sum(x[b, i + 2 - r, j + 2 - s, k] * w[o, r, s, k], r, s, k)
+        )
+
+    candidates = random_configs(flipped(64), H100, "wgmma", 8)
+    assert candidates
+    assert not any("im2col" in each.plan.program().run[-1].source for each in candidates)
+
+
 def test_offsets_past_two_billion_are_64_bit():
     for workload in ("dense:m=70000,n=8,k=40000", "contiguous:shape=50000x50000,perm=1x0,dtype=uint8"):
         default = space_of(workload, H100).default

@@ -37,16 +37,20 @@ def test_every_record_is_dispatched_and_generates_its_kernels(path, monkeypatch)
         assert candidate.plan.program().run
 
 
+@pytest.mark.parametrize("half", [0, 1])  # so that two workers can share a long file
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
-def test_a_record_of_each_core_compiles(path):
-    records = {entry.record.config.schedule.partition(".")[2]: entry.record for entry in read_logs([path])}
-    for record in records.values():
-        device = device_of(record.input.target)
-        for launch in candidate_of(record, device).plan.program().run:
-            if device.kind == "cuda":
-                assert pytest.importorskip("autotune.runtime.nvrtc").compile_cubin(launch.source, device.architecture)
-            else:
-                assert launch.name in built_by_opencl(launch.source).kernel_names
+def test_every_record_compiles(path, half):
+    records = [entry.record for entry in read_logs([path])][half::2]
+    device = device_of(records[0].input.target)
+    launches = {
+        each.source: each for record in records for each in candidate_of(record, device).plan.program().launches
+    }
+    for source, launch in launches.items():
+        if device.kind == "cuda":
+            nvrtc = pytest.importorskip("autotune.runtime.nvrtc")
+            assert nvrtc.compile_with_log(source, device.architecture, "--Ofast-compile=mid")[0]
+        else:
+            assert launch.name in built_by_opencl(source).kernel_names
 
 
 def built_by_opencl(source):

@@ -49,7 +49,7 @@ class Wgmma(WgmmaShape):
             require(self.persistent and p.batch == self.order.band == self.cluster == 1, "a block would leave its b")
 
     def profile(self, device: DeviceInfo) -> Profile:
-        """The costs are rounded from a fit to some 30,000 trials on an H100."""
+        """The costs are rounded from a fit to trials of real layers on an H100."""
         self._check(device)
         p, tiles = self.problem, self.order.tiles
         boxes, outputs = self.steps * self.boxes, self.tile_m * self.tile_n

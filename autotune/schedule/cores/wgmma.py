@@ -102,7 +102,7 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
     return [*common.packing_stages(problem, device), core]
 
 
-def _has_patches(problem: Contraction, layout: str) -> bool:
+def _may_have_patches(problem: Contraction, layout: str) -> bool:
     return bool(patches_of(problem)) if layout == "direct" else len(problem.a.depth) > 1 and layout != "im2col"
 
 
@@ -131,7 +131,7 @@ def suggest(setting: Setting) -> Iterator[Config]:
                 yield {**base, "multicast": multicast, "stages": int(kib / stage_kib)}
             yield {**base, "multicast": multicast, "stages": int(160 / stage_kib), "persistent": True}
         yield from ({**base, "split_k": split, "stages": int(200 / stage_kib)} for split in (2, 4, 8))
-        if _has_patches(setting.problem, layout):
+        if _may_have_patches(setting.problem, layout):
             patched = {**base, "patches": True, "boxes": 3, "prefetch": 0}
             yield from ({**patched, "stages": int(kib * 8 / 3 / tile_n)} for kib in (56, 144))
             yield {**patched, "persistent": True, "stages": 4}

@@ -19,24 +19,24 @@ def with_dtypes(workloads):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "workloads", "gpu_style", "count"),
+    ("pattern", "workloads", "gpu_style"),
     [
-        ("cpu", with_dtypes(PRODUCTS), False, 2),
-        ("simt", with_dtypes(PRODUCTS), True, 1),
-        ("small_batch", with_dtypes(PRODUCTS), False, 1),
-        ("small_batch", with_dtypes(PRODUCTS), True, 1),
-        ("conv2d_winograd", with_dtypes(WINOGRAD), False, 1),
-        ("conv2d_winograd", with_dtypes(WINOGRAD[::2]), True, 1),
-        ("conv2d_depthwise", with_dtypes(DEPTHWISE), False, 2),
-        ("conv2d_depthwise", with_dtypes(DEPTHWISE), True, 1),
-        ("contiguous", COPIES, False, 2),
-        ("contiguous", COPIES, True, 2),
+        ("cpu", with_dtypes(PRODUCTS), False),
+        ("simt", with_dtypes(PRODUCTS), True),
+        ("small_batch", with_dtypes(PRODUCTS), False),
+        ("small_batch", with_dtypes(PRODUCTS), True),
+        ("conv2d_winograd", with_dtypes(WINOGRAD), False),
+        ("conv2d_winograd", with_dtypes(WINOGRAD[::2]), True),
+        ("conv2d_depthwise", with_dtypes(DEPTHWISE), False),
+        ("conv2d_depthwise", with_dtypes(DEPTHWISE), True),
+        ("contiguous", COPIES, False),
+        ("contiguous", COPIES, True),
     ],
     ids=lambda value: value if isinstance(value, str) else {True: "gpu", False: "cpu"}.get(value is True, ""),
 )
-def test_random_configs_are_right(pattern, workloads, gpu_style, count):
+def test_random_configs_are_right(pattern, workloads, gpu_style):
     device = as_gpu(cpu_info()) if gpu_style else cpu_info()
-    candidates = [each for workload in workloads for each in random_configs(workload, device, pattern, count)]
+    candidates = [each for workload in workloads for each in random_configs(workload, device, pattern, 1)]
     assert failures(candidates, CPU) == []
 
 

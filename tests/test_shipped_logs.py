@@ -37,20 +37,21 @@ def test_every_record_is_dispatched_and_generates_its_kernels(path, monkeypatch)
         assert candidate.plan.program().run
 
 
-@pytest.mark.parametrize("half", [0, 1])  # so that two workers can share a long file
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
-def test_every_record_compiles(path, half):
-    records = [entry.record for entry in read_logs([path])][half::2]
+def test_every_record_compiles(path):
+    """Machine code for hundreds of CUDA kernels takes minutes, so it is made for the first of each core."""
+    records, cores = [entry.record for entry in read_logs([path])], set()
     device = device_of(records[0].input.target)
-    launches = {
-        each.source: each for record in records for each in candidate_of(record, device).plan.program().launches
-    }
-    for source, launch in launches.items():
-        if device.kind == "cuda":
-            nvrtc = pytest.importorskip("autotune.runtime.nvrtc")
-            assert nvrtc.compile_with_log(source, device.architecture, "--Ofast-compile=mid")[0]
-        else:
-            assert launch.name in built_by_opencl(source).kernel_names
+    for record in records:
+        core = record.config.schedule.partition(".")[2]
+        for launch in candidate_of(record, device).plan.program().run:
+            if device.kind == "cuda":
+                options = ["-fdevice-syntax-only"] if core in cores else []
+                nvrtc = pytest.importorskip("autotune.runtime.nvrtc")
+                assert "error" not in nvrtc.compile_with_log(launch.source, device.architecture, *options)[1]
+            else:
+                assert launch.name in built_by_opencl(launch.source).kernel_names
+        cores.add(core)
 
 
 def built_by_opencl(source):

@@ -42,6 +42,9 @@ def suites(seed: int) -> dict[str, Suite]:
 
 
 def report(name: str, rows: list[dict]) -> None:
+    if untuned := [row["workload"] for row in rows if row["tuned"] is None]:
+        print(f"{name}: not tuned yet: {', '.join(untuned)}")
+        return
     for row in rows:
         others = "".join(f", {peer} {seconds * 1e6:.1f}" for peer, seconds in row["others"].items())
         times = f"{row['tuned'] * 1e6:8.2f} us, {row['peer']} {row['peer_seconds'] * 1e6:.2f}{others}"

@@ -101,17 +101,17 @@ def test_large_defaults_do_not_spill(workload):
     assert re.findall(r"(\d+) bytes spill stores", compile_logs(space_of(workload, H100).default))[-1] == "0"
 
 
+@autotune.workload
+def flipped(c: int):
+    x, w = autotune.tensor("x", (2, 18, 18, c), "float16"), autotune.tensor("w", (c, 3, 3, c), "float16")
+    r, s, k = autotune.axis(3), autotune.axis(3), autotune.axis(c)
+    return autotune.compute(
+        (2, 16, 16, c), lambda b, i, j, o: autotune.sum(x[b, i + 2 - r, j + 2 - s, k] * w[o, r, s, k], r, s, k)
+    )
+
+
 def test_flipped_taps_are_not_left_to_tma():
     """It takes a tap's offset as an unsigned number."""
-
-    @autotune.workload
-    def flipped(c: int):
-        x, w = autotune.tensor("x", (2, 18, 18, c), "float16"), autotune.tensor("w", (c, 3, 3, c), "float16")
-        r, s, k = autotune.axis(3), autotune.axis(3), autotune.axis(c)
-        return autotune.compute(
-            (2, 16, 16, c), lambda b, i, j, o: autotune.sum(x[b, i + 2 - r, j + 2 - s, k] * w[o, r, s, k], r, s, k)
-        )
-
     candidates = random_configs(flipped(64), H100, "wgmma", 8)
     assert candidates
     assert not any("im2col" in each.plan.program().run[-1].source for each in candidates)
@@ -167,6 +167,11 @@ def test_patches_are_right_for_every_window():
     cases = itertools.product(PRODUCTS[6:], ("dtype=float16", "precision=tf32"))
     candidates = [c for w, kind in cases for c in random_configs(f"{w},{kind}", device, "wgmma", 4, patches=True)]
     assert failures(candidates, "cuda") == []
+
+
+@pytest.mark.gpu
+def test_flipped_taps_are_right():
+    assert failures(random_configs(flipped(64), describe(resolve("cuda")), None, 24), "cuda") == []
 
 
 @pytest.mark.gpu

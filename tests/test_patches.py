@@ -28,7 +28,7 @@ def test_squares_cover_each_pixel_once_and_taps_find_their_input(workload):
         return [lower_index(index, point).constant for index in problem.a.access.indices[1:3]]
 
     last, (top, left) = patches.rows - SQUARE, read_at(patches.rows - SQUARE, 0)
-    for row, tap in itertools.product(range(SQUARE), range(problem.k // problem.a.depth[-1].extent)):
+    for row, tap in itertools.product(range(SQUARE), range(problem.taps)):
         place = patches.first_pixel(as_index(tap)).constant + row // SIDE * patches.line_step + row % SIDE
         assert place < patches.pixels
         assert [top + place // patches.width, left + place % patches.width] == read_at(last + row, tap)

@@ -72,7 +72,7 @@ class Cooperative(ABC):
 
     @property
     def _order(self) -> TileOrder:
-        return TileOrder.of(self.problem, self.tile_m, self.tile_n, self.splits, self.band)
+        return TileOrder.of(self.problem.extents, self.tile_m, self.tile_n, self.splits, self.band)
 
     @property
     def _steps(self) -> int:

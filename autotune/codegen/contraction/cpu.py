@@ -43,7 +43,9 @@ class CpuVectors:
 
     @property
     def _order(self) -> TileOrder:
-        return TileOrder.of(self.problem, self.rows * self.row_tiles, self._columns * self.column_tiles, band=self.band)
+        return TileOrder.of(
+            self.problem.extents, self.rows * self.row_tiles, self._columns * self.column_tiles, band=self.band
+        )
 
     def profile(self, device: DeviceInfo) -> Profile:
         p, order = self.problem, self._order

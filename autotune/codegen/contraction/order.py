@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from autotune.codegen.builder import Builder
-from autotune.codegen.contraction.problem import Contraction
+from autotune.codegen.contraction.problem import Extents
 from autotune.codegen.index import Index, unflatten
 from autotune.spec.integers import ceil_div
 
@@ -24,10 +24,9 @@ class TileOrder(NamedTuple):
     band: int  # tiles run down a band of this many rows before moving right, so neighbours share both operands
 
     @staticmethod
-    def of(problem: Contraction, tile_m: int, tile_n: int, splits: int = 1, band: int = 1, m: int = 0) -> "TileOrder":
-        """`m` is given by a core that has more rows than the problem."""
-        rows = ceil_div(m or problem.m, tile_m)
-        return TileOrder(problem.batch, rows, ceil_div(problem.n, tile_n), splits, math.gcd(rows, band))
+    def of(extents: Extents, tile_m: int, tile_n: int, splits: int = 1, band: int = 1) -> "TileOrder":
+        rows = ceil_div(extents.m, tile_m)
+        return TileOrder(extents.batch, rows, ceil_div(extents.n, tile_n), splits, math.gcd(rows, band))
 
     @property
     def tiles(self) -> int:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from autotune.codegen.contraction import tma
-from autotune.codegen.contraction.problem import Contraction
+from autotune.codegen.contraction.problem import Contraction, Extents
 from autotune.codegen.index import Index
 from autotune.codegen.lowering import Point
-from autotune.language.expr import Axis, volume
+from autotune.language.expr import Axis
 from autotune.language.linear import linear_indices
 from autotune.spec.integers import ceil_div
 
@@ -78,15 +78,20 @@ def patches_of(problem: Contraction) -> Patches | None:
     view, forms = tma.operand_view(problem, problem.a), linear_indices(problem.a.access)
     if not view or not view.window or not forms or view.window.stride[0] != 1:
         return None
-    _, rows, taps, _ = view.groups
+    rows = view.groups[1]
     width, height = (
         forms[dim].highest - forms[dim].lowest + 1 + (SIDE - rows[dim].extent) * forms[dim].steps[rows[dim]]
         for dim in (2, 1)
     )
-    if max(width, height) > _LONGEST_SIDE or width * height >= SQUARE * volume(taps):
+    if max(width, height) > _LONGEST_SIDE or width * height >= SQUARE * problem.taps:
         return None
     line_step = width * view.window.stride[1]
     return Patches(view.access, view.groups, view.shape, view.strides, width=width, height=height, line_step=line_step)
+
+
+def extents_of(problem: Contraction, patches: Patches | None) -> Extents:
+    """Squares have more rows than the image has pixels."""
+    return problem.extents._replace(m=patches.rows) if patches else problem.extents
 
 
 def as_squares(view: tma.View) -> Squares:

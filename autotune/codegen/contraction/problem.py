@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from autotune.codegen.index import Index
 from autotune.codegen.lowering import Point, spread
 from autotune.language.expr import Access, Axis, Call, Reduce, Tensor, accesses, reductions, substitute, total, volume
 from autotune.language.linear import address, linear_indices, stays_inside
 from autotune.spec.dtypes import SIZES
-from autotune.spec.integers import dense_strides, power_of_two_in
+from autotune.spec.integers import ceil_div, dense_strides, power_of_two_in
 
 _SLOW_CALLS = {"exp": 5, "div": 7, "tanh": 16, "erf": 20}
 
@@ -60,6 +61,17 @@ class Operand:
         return batch | spread(position, self.axes) | spread(depth, self.depth)
 
 
+class Extents(NamedTuple):
+    """Of what a core cuts into tiles."""
+
+    batch: int
+    m: int
+    n: int
+
+    def tiles(self, tile_m: int, tile_n: int) -> int:
+        return self.batch * ceil_div(self.m, tile_m) * ceil_div(self.n, tile_n)
+
+
 @dataclass(frozen=True, eq=False)
 class Contraction:
     output: Tensor
@@ -97,6 +109,20 @@ class Contraction:
     @cached_property
     def k(self) -> int:
         return volume(self.a.depth)
+
+    @cached_property
+    def extents(self) -> Extents:
+        return Extents(self.batch, self.m, self.n)
+
+    @property
+    def channels(self) -> int:
+        """The innermost run of the depth."""
+        return self.a.depth[-1].extent
+
+    @property
+    def taps(self) -> int:
+        """How many such runs the depth has."""
+        return self.k // self.channels
 
     @cached_property
     def tail_reads(self) -> list[Access]:

@@ -34,7 +34,7 @@ class Reduction:
     @property
     def _order(self) -> TileOrder:
         all_rows = ceil_div(self.problem.m, self.rows)  # neighbouring blocks share b, the larger operand
-        return TileOrder.of(self.problem, self.rows, self.columns * self.teams, self.splits, band=all_rows)
+        return TileOrder.of(self.problem.extents, self.rows, self.columns * self.teams, self.splits, band=all_rows)
 
     @property
     def _steps(self) -> int:

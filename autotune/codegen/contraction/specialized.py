@@ -10,7 +10,7 @@ from autotune.codegen import ir
 from autotune.codegen import ptx_hopper as hopper
 from autotune.codegen.builder import Builder
 from autotune.codegen.contraction.order import Tile
-from autotune.codegen.contraction.rings import KeptRing, PatchRing, Ring, Step
+from autotune.codegen.contraction.rings import Step, rings
 from autotune.codegen.contraction.wgmma_output import GroupOutput
 from autotune.codegen.contraction.wgmma_shape import WgmmaShape
 from autotune.codegen.index import Index, as_index, below, minimum
@@ -23,8 +23,7 @@ class SpecializedWarps:
         self._b = b
         self._pair = s.pair_m * s.pair_n
         self._rank = b.index("rank", b.block % s.cluster)
-        a = PatchRing(b, s, s.patches) if s.patches else Ring(b, s, s.problem.a, self._rank)
-        self._rings = (a, (KeptRing if s.keeps_b else Ring)(b, s, s.problem.b, self._rank))
+        self._rings = rings(b, s, self._rank)
         self._full = b.shared("full", "uint64", s.stages, s.layout.barriers)
         self._empty = b.shared("empty", "uint64", s.stages, s.layout.barriers + 8 * s.stages)
         self._split = self._rank % s.splits
@@ -79,7 +78,7 @@ class SpecializedWarps:
         for box in b.unrolled("box", s.boxes):
             number = b.index("box_number", (tile.split * s.steps + step.number) * s.boxes + box, s.total_boxes)
             if s.patched:
-                channels, tap = number // s.taps, number % s.taps
+                channels, tap = number // s.problem.taps, number % s.problem.taps
             else:
                 channels, tap = number % s.boxes_per_tap, number // s.boxes_per_tap
             for ring in self._rings:

@@ -25,7 +25,7 @@ class Wgmma(WgmmaShape):
         view = tma.operand_view(p, p.a)
         require(device.has_wgmma, "wgmma needs sm_90a")
         require(view and tma.operand_view(p, p.b), "TMA cannot describe an operand")
-        overruns = view and view.window and p.batch > 1 and p.a.depth[-1].extent % self.box_depth
+        overruns = view and view.window and p.batch > 1 and p.channels % self.box_depth
         require(not overruns, "a box would reach into the next group's channels")
         require(self.tile_m % (64 * self.groups) == 0, "a group's rows are not a multiple of 64")
         require(self.tile_n % (8 * self.splits * self.pair_m) == 0, "a block's columns are not a multiple of 8")
@@ -37,14 +37,14 @@ class Wgmma(WgmmaShape):
         require(self.pair_m * self.pair_n <= 2, "multicast along both sides")
         require(self.splits == 1 or (self.cluster == self.splits and not self.persistent), "a split tile stands alone")
         require(
-            self.rows > self.row_pitch * (self.pair_m - 1) and p.n > self.tile_n * (self.pair_n - 1),
+            self.extents.m > self.row_pitch * (self.pair_m - 1) and p.n > self.tile_n * (self.pair_n - 1),
             "no tile to pair with",
         )
         require(not self.tma_store or tma.output_view(p), "TMA cannot describe the output")
         if self.patched:
-            require(self.patches and self.taps % self.boxes == 0, "a step would span two patches")
+            require(self.patches and self.problem.taps % self.boxes == 0, "a step would span two patches")
             require(self.steps % self.steps_per_patch == 0, "a split would start within a patch")
-            require(self.pair_n == 1 and self.row_pitch == self.tile_m <= self.rows, "patches are fetched whole")
+            require(self.pair_n == 1 and self.row_pitch == self.tile_m <= self.extents.m, "patches are fetched whole")
         if self.keeps_b:
             require(self.persistent and p.batch == self.order.band == self.cluster == 1, "a block would leave its b")
 
@@ -97,8 +97,8 @@ class Wgmma(WgmmaShape):
         view = tma.operand_view(self.problem, a)
         a_cost = 1.25 if view and view.window else 1.0  # TMA walks a window pixel by pixel
         if self.patches:
-            a_cost *= self.patches.pixels / SQUARE / self.taps
-        if a.depth[-1].extent * a.size % 32:  # rows straddle sectors
+            a_cost *= self.patches.pixels / SQUARE / self.problem.taps
+        if self.problem.channels * a.size % 32:  # rows straddle sectors
             a_cost *= 4
         row = self.steps * self.boxes * self.swizzle * (2 if self.swizzle < 64 else 1)
         return row * a_cost * self.loaded_rows / self.pair_n, row * self.tile_n / self.pair_m

@@ -5,8 +5,8 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from autotune.codegen.contraction.order import TileOrder
-from autotune.codegen.contraction.patches import SQUARE, Patches, patches_of
-from autotune.codegen.contraction.problem import Contraction
+from autotune.codegen.contraction.patches import SQUARE, Patches, extents_of, patches_of
+from autotune.codegen.contraction.problem import Contraction, Extents
 from autotune.language.expr import Access, Tensor
 from autotune.spec.dtypes import SIZES
 from autotune.spec.integers import ceil_div, power_of_two_in, round_up
@@ -73,9 +73,9 @@ class WgmmaShape:
     def patches(self) -> Patches | None:
         return patches_of(self.problem) if self.patched else None
 
-    @property
-    def rows(self) -> int:
-        return self.patches.rows if self.patches else self.problem.m
+    @cached_property
+    def extents(self) -> Extents:
+        return extents_of(self.problem, self.patches)
 
     @property
     def threads(self) -> int:
@@ -99,15 +99,11 @@ class WgmmaShape:
 
     @property
     def boxes_per_tap(self) -> int:
-        return ceil_div(self.problem.a.depth[-1].extent, self.box_depth)
-
-    @property
-    def taps(self) -> int:
-        return self.problem.k // self.problem.a.depth[-1].extent
+        return ceil_div(self.problem.channels, self.box_depth)
 
     @property
     def total_boxes(self) -> int:
-        return self.boxes_per_tap * self.taps
+        return self.boxes_per_tap * self.problem.taps
 
     @property
     def steps(self) -> int:
@@ -117,7 +113,7 @@ class WgmmaShape:
     @property
     def loaded_rows(self) -> int:
         """Rows beyond these multiply whatever follows in shared memory, and are never stored."""
-        return min(self.row_pitch, round_up(self.rows, 8 * self.pair_n))
+        return min(self.row_pitch, round_up(self.extents.m, 8 * self.pair_n))
 
     @property
     def stored_columns(self) -> int:
@@ -126,7 +122,7 @@ class WgmmaShape:
 
     @property
     def steps_per_patch(self) -> int:
-        return self.taps // self.boxes
+        return self.problem.taps // self.boxes
 
     @property
     def patch_stages(self) -> int:
@@ -152,7 +148,7 @@ class WgmmaShape:
     def order(self) -> TileOrder:
         """Of clusters."""
         height, width = self.row_pitch * self.pair_m, self.tile_n * self.pair_n
-        return TileOrder.of(self.problem, height, width, band=self.band, m=self.rows)
+        return TileOrder.of(self.extents, height, width, band=self.band)
 
     @cached_property
     def layout(self) -> SharedLayout:

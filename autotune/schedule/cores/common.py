@@ -33,7 +33,7 @@ class Setting:
         return self.precision == "half" and self.device.has_mma and self.problem.a.size == 2 and self.problem.k <= 4096
 
     def tiles(self, tile_m: int, tile_n: int) -> int:
-        return self.problem.batch * ceil_div(self.problem.m, tile_m) * ceil_div(self.problem.n, tile_n)
+        return self.problem.extents.tiles(tile_m, tile_n)
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def choose_depth_layout(problem: Contraction, knobs: Knobs, is_usable: Callable[
     """Operands as they are, or copies whose depth runs in whole 32-byte sectors."""
     depth, size = problem.a.depth, problem.a.size
     layouts = {"direct": problem} if is_usable(problem) else {}
-    if not layouts or problem.a.run * size < 16 or (depth[-1].extent * size < 64 and problem.k > depth[-1].extent):
+    if not layouts or problem.a.run * size < 16 or (problem.channels * size < 64 and problem.taps > 1):
         kept = {"padded": len(depth) - 1} | ({"folded": 1} if len(depth) == 3 else {})
         kept |= {"im2col": 0} if len(depth) > 1 else {}
         copies = {name: with_aligned_depth(problem, 32 // size, count) for name, count in kept.items()}

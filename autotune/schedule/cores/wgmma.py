@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from autotune.codegen.contraction import tma
-from autotune.codegen.contraction.patches import SQUARE, patches_of
+from autotune.codegen.contraction.patches import SQUARE, extents_of, patches_of
 from autotune.codegen.contraction.problem import Contraction
 from autotune.codegen.contraction.wgmma import Wgmma
 from autotune.codegen.plan import Stage
@@ -39,26 +39,27 @@ def _fewest_rows(setting: Setting, rows: int, groups: int, width: int, pair_m: i
 def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
     """With `chain_bytes`, tensor cores sum about that much depth at a time, which takes twice the registers."""
     problem, device = common.choose_depth_layout(setting.problem, knobs, has_views), setting.device
-    patches = patches_of(problem) if patches_of(problem) and knobs.choice("patches", (False, True)) else None
-    rows, taps = patches.rows if patches else problem.m, problem.k // problem.a.depth[-1].extent
-    inner_bytes = problem.a.depth[-1].extent * problem.a.size
+    if (patches := patches_of(problem)) and not knobs.choice("patches", (False, True)):
+        patches = None
+    extents, taps = extents_of(problem, patches), problem.taps
+    inner_bytes = problem.channels * problem.a.size
     swizzle = knobs.choice("swizzle", covering((32, 64, 128), inner_bytes) if inner_bytes % 128 else (128,))
     total_boxes = ceil_div(inner_bytes, swizzle) * taps
     divided, most = (taps, 9) if patches else (total_boxes, 4)
     boxes = knobs.choice("boxes", [count for count in range(1, most + 1) if divided % count == 0])
     steps = total_boxes // boxes
 
-    tile_m = knobs.choice("tile_m", covering((64, 128, 192, 256), rows))
+    tile_m = knobs.choice("tile_m", covering((64, 128, 192, 256), extents.m))
     groups = tile_m // knobs.choice("group_rows", (64, 128) if tile_m % 128 == 0 else (64,))
     room = (register_limit(groups * 128 + 32) - 34) * 128 * groups // tile_m // (2 if chain_bytes else 1)
     tile_n = knobs.choice("tile_n", covering([width for width in _WIDTHS if width <= room], problem.n))
-    tiles = problem.batch * ceil_div(rows, tile_m) * ceil_div(problem.n, tile_n)
+    tiles = extents.tiles(tile_m, tile_n)
 
     counts = [
         n for n in (2, 3, 4, 6, 8) if tile_n % (8 * n) == 0 and n <= steps and tiles * n <= 3 * device.compute_units
     ]
     splits = knobs.choice("split_k", [1, *(n for n in counts if not patches or total_boxes // taps % n == 0)])
-    shareable = {"none": True, "a": problem.n > tile_n and not patches, "b": rows > tile_m and tile_n % 16 == 0}
+    shareable = {"none": True, "a": problem.n > tile_n and not patches, "b": extents.m > tile_m and tile_n % 16 == 0}
     multicast = knobs.choice("multicast", [name for name, ok in shareable.items() if ok] if splits == 1 else ["none"])
     persistent = knobs.choice("persistent", (False, True) if splits == 1 and tiles > device.compute_units else (False,))
     may_keep_b = patches and persistent and multicast == "none" and problem.batch == 1

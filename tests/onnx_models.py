@@ -4,11 +4,10 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from autotune.language.reference import evaluate
 from autotune.networks.fusion import fuse
 from autotune.networks.lowering import lower
 from autotune.networks.onnx import read_model
-from autotune.spec.dtypes import numpy_dtype
+from autotune.networks.reference import outputs_of
 
 
 class Model:
@@ -62,14 +61,7 @@ def by_the_definitions(model, inputs):
     fuse(reading.graph)
     steps = lower(reading.graph)
     assert len({*steps.outputs} - {*steps.inputs, *steps.constants}) == len(steps.outputs)
-    memory = {buffer: data() for buffer, data in steps.constants.items()} | dict(zip(steps.inputs, inputs, strict=True))
-    for task, sources, target in steps.steps:
-        tensors, output = task.definition.inputs, task.definition.output
-        flat = [np.ascontiguousarray(memory[buffer]).reshape(-1) for buffer in sources]
-        arrays = {t.name: array.view(numpy_dtype(t.dtype))[: t.size] for t, array in zip(tensors, flat, strict=True)}
-        memory[target] = evaluate(output, arrays).astype(numpy_dtype(output.dtype))
-    ends = zip(steps.outputs, reading.graph.outputs, strict=True)
-    return [memory[buffer].reshape(-1).view(numpy_dtype(v.dtype)).reshape(v.shape) for buffer, v in ends]
+    return outputs_of(reading.graph, inputs)
 
 
 def resnet(batch=2):

@@ -85,6 +85,35 @@ def test_tasks_are_fused_counted_and_constant():
     assert tails(resnet(), residual_fusion=False)[3] == (True, None, None, None)
 
 
+ON_CONSTANTS = {
+    "batch norm": lambda m, x: m.norm(x, 3),
+    "softmax": lambda m, x: m.Softmax(x, axis=1),
+    "log softmax": lambda m, x: m.LogSoftmax(x, axis=-2),
+    "backward slice": lambda m, x: m.Slice(x, [-9], [-20], [3], [-1]),
+    "max pool": lambda m, x: m.MaxPool(x, kernel_shape=[2, 2], strides=[2, 1], auto_pad="SAME_LOWER"),
+    "average pool": lambda m, x: m.AveragePool(
+        x, kernel_shape=[2, 2], strides=[2, 1], pads=[1, 1, 0, 1], ceil_mode=1, count_include_pad=1
+    ),
+    "resize": lambda m, x: m.Resize(
+        x, np.zeros(0), [1, 1, 0.7, 0.7], mode="linear", coordinate_transformation_mode="align_corners"
+    ),
+}
+
+
+@pytest.mark.parametrize("opset", [11, 13, 19])
+@pytest.mark.parametrize("case", ON_CONSTANTS)
+def test_an_operator_means_the_same_on_a_constant(case, opset):
+    m, x = Model(opset, x=(1,)), normal(1)
+    model = m.finish(m.Add("x", ON_CONSTANTS[case](m, normal(2, 3, 4, 5))))
+    assert_right(by_the_definitions(model, [x])[0], by_onnx_runtime(model, x)[0])
+
+
+def test_an_early_hardmax_of_a_constant_is_refused():
+    m = Model(11, x=(1,))
+    with pytest.raises(autotune.WorkloadError, match="Hardmax before opset 13"):
+        autotune.load_model(m.finish(m.Add("x", m.Hardmax(normal(2, 3, 4)))), CPU)
+
+
 def test_activations_are_turned_only_at_the_two_ends():
     ops = [task.op for task in model_tasks(segmenter()).counts.elements()]
     assert [position for position, op in enumerate(ops) if op == "contiguous"] == [0, len(ops) - 2]

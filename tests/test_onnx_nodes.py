@@ -14,7 +14,7 @@ from onnx_models import by_the_definitions
 from packaging.version import Version
 
 import autotune
-from autotune.networks.onnx.reader import CONVERTERS
+from autotune.networks.onnx.converters import CONVERTERS
 
 # The limits that docs/networks.md states. Any other refusal fails.
 LIMITS = (

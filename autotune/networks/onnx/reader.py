@@ -12,13 +12,12 @@ from autotune.language import tail
 from autotune.language.contiguous import MAX_RANK
 from autotune.language.keys import joined
 from autotune.networks.graph import Graph, Value
-from autotune.networks.onnx import arithmetic, layers, resize, shapes
-from autotune.networks.onnx.call import Call, Converter, Unsupported, require
+from autotune.networks.onnx.call import Call, Unsupported, require
+from autotune.networks.onnx.constants import array_of, computed
+from autotune.networks.onnx.converters import CONVERTERS, convert
 from autotune.networks.onnx.files import declared_shape, true_inputs
 from autotune.spec.dtypes import FLOATS, numpy_dtype
 from autotune.spec.errors import WorkloadError
-
-CONVERTERS: dict[str, Converter] = arithmetic.CONVERTERS | layers.CONVERTERS | resize.CONVERTERS | shapes.CONVERTERS
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _MOST_NAMED = 5
@@ -41,7 +40,7 @@ class ModelReading:
         }
         self._declared = {each.name: each for each in (*model.graph.value_info, *model.graph.output)}
         self._shapeless: set[Value] = set()
-        self._values = {each.name: Value.of(_array(each)) for each in model.graph.initializer}
+        self._values = {each.name: Value.of(array_of(each)) for each in model.graph.initializer}
         for each in true_inputs(model):
             value = self._values[each.name] = Value(input_shapes[each.name], self._type_of(each.type))
             self.graph.inputs[each.name] = value
@@ -111,7 +110,7 @@ class ModelReading:
         require(is_standard and not list(_subgraphs(node)) and not node.op_type.startswith(_RANDOM), "")
         require(not self._shapeless.intersection(given), "of unknown shape")
         if node.op_type in ("Shape", "Size") or all(each.data for each in given):
-            return self._evaluate(node, inputs)
+            return self._covering_all_read(node, computed(node, inputs, self._opsets))
         if node.op_type == "CastLike" and inputs[0].data:
             return [Value.of(inputs[0].array().astype(numpy_dtype(inputs[1].dtype)))]
         require(node.op_type in CONVERTERS, "")
@@ -121,35 +120,15 @@ class ModelReading:
         require(
             not any(0 in each.shape for each in running) or node.op_type in ("Concat", "CastLike"), "on an empty tensor"
         )
-        result = CONVERTERS[node.op_type](Call(self.graph, node, inputs, self._opsets.get("", 1), self._dtype))
-        results = result if isinstance(result, list) else [result]
-        require(not self._read_names.intersection(filter(None, node.output[len(results) :])), "with further outputs")
+        call = Call(self.graph, node, inputs, self._opsets.get("", 1), self._dtype)
+        results = self._covering_all_read(node, convert(call))
         ranks = [len(each.shape) for each in (*running, *results)]
         require(max(ranks) <= MAX_RANK, f"with more than {MAX_RANK} axes")
         return [_empty(each) if 0 in each.shape else each for each in results]
 
-    def _evaluate(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Value]:
-        """By the onnx package's own implementation."""
-        if node.op_type == "Identity":
-            return inputs
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            return [Value.of(_array(node.attribute[0].t))]
-        from onnx.reference import ReferenceEvaluator
-
-        feeds = {
-            name: each.array() if each.data else np.broadcast_to(False, each.shape)
-            for name, each in zip(node.input, inputs, strict=True)
-            if each
-        }
-        ends = [[helper.make_empty_tensor_value_info(name) for name in names if name] for names in (feeds, node.output)]
-        try:
-            evaluator = ReferenceEvaluator(helper.make_graph([node], "constant", *ends), self._opsets)
-            with np.errstate(all="ignore"):
-                results = evaluator.run(None, feeds)
-        except Exception as error:  # it raises every kind
-            raise Unsupported(f"on these constants ({type(error).__name__})") from None
-        require(all(isinstance(each, np.ndarray | np.generic) for each in results), "")
-        return [Value.of(np.asarray(each)) for each in results]
+    def _covering_all_read(self, node: onnx.NodeProto, results: list[Value]) -> list[Value]:
+        require(not self._read_names.intersection(filter(None, node.output[len(results) :])), "with further outputs")
+        return results
 
     def _opaque(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Value]:
         """With shapes where the onnx package or the model knows them, so that the tasks after it are still found."""
@@ -183,15 +162,6 @@ class ModelReading:
             schema = onnx.defs.get_schema(node.op_type, self._opsets[node.domain], node.domain)
             return shape_inference.infer_node_outputs(schema, node, types, data)
         return {}
-
-
-def _array(tensor: onnx.TensorProto) -> Any:
-    if onnx.external_data_helper.uses_external_data(tensor):
-        raise WorkloadError(f"the weight {tensor.name} is in an external file: load the model by its path")
-    try:
-        return numpy_helper.to_array(tensor)
-    except (ValueError, TypeError) as error:
-        raise WorkloadError(f"the weight {tensor.name} is damaged: {error}") from None
 
 
 def _empty(value: Value) -> Value:

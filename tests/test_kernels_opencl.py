@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 from helpers import COPIES, CPU, DEPTHWISE, PRODUCTS, WINOGRAD, as_gpu, cpu_info, failures, random_configs
 
-from autotune.runtime import opencl
+from autotune.runtime import opencl, pocl
+from autotune.runtime.targets import open_device, resolve
+from autotune.spec.errors import CompileError
 
 DTYPES = ("float32", "float16", "float32", "bfloat16")
 
@@ -58,6 +60,20 @@ def test_split_sums_are_right_with_a_tail():
         random_configs(workload, as_gpu(cpu_info()), core, 1, split_k=3)[0] for core in ("simt", "small_batch")
     ]
     assert failures(candidates, CPU) == []
+
+
+def test_generated_kernels_need_none_of_pocls_long_header():
+    workloads = with_dtypes(PRODUCTS + DEPTHWISE) + COPIES
+    candidates = [c for w in workloads for d in (cpu_info(), as_gpu(cpu_info())) for c in random_configs(w, d, None, 2)]
+    assert all(pocl.with_declarations(launch.source) for c in candidates for launch in c.plan.program().launches)
+
+
+def test_any_other_source_gets_the_whole_header_and_its_own_line_numbers():
+    device, kernel = open_device(resolve(CPU)), "__kernel void k(__global float* x) {{\n  *x = {}(*x);\n}}".format
+    assert pocl.with_declarations(kernel("tan")) is None
+    assert device.compile("#define HIDDEN tan\n" + kernel("HIDDEN"))
+    with pytest.raises(CompileError, match=r":2:.*missing"):
+        device.compile(kernel("missing + exp"))
 
 
 def under_oclgrind(*arguments):

@@ -7,7 +7,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
+from autotune.runtime import pocl
 from autotune.runtime.base import Buffers
 from autotune.runtime.cache import cached
 from autotune.spec.device import DeviceInfo
@@ -173,15 +174,21 @@ class OpenCLDevice:
     def stream(self) -> Any:
         return cl.CommandQueue(self.context, self._device)
 
+    def _build(self, source: str, *options: str) -> bytes:
+        program = cl.Program(self.context, source).build([*_OPTIONS, *options], [self._device], cache_dir=False)
+        return bytes(program.binaries[program.devices.index(self._device)])
+
     def compile(self, source: str) -> bytes:
-        options = _OPTIONS + (_POCL_OPTIONS if _is_pocl(self._device) else [])
+        options = _POCL_OPTIONS if _is_pocl(self._device) else []
 
         def build() -> bytes:
+            if options and self._device.driver_version.startswith("3.0") and (lean := pocl.with_declarations(source)):
+                with suppress(cl.Error):  # only a build with the whole header can refuse a source
+                    return self._build(lean, *options, pocl.SKIP_HEADER)
             try:
-                program = cl.Program(self.context, source).build(options, [self._device], cache_dir=False)
+                return self._build(source, *options)
             except cl.Error as error:
                 raise CompileError(_from_first_error(str(error))) from None
-            return bytes(program.binaries[program.devices.index(self._device)])
 
         return cached(
             f"{self.info.name} {self._device.version} {self._device.platform.version} {self.info.driver}", source, build

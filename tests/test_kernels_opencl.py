@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import COPIES, CPU, DEPTHWISE, PRODUCTS, WINOGRAD, as_gpu, cpu_info, failures, random_configs
+from helpers import COPIES, CPU, DEPTHWISE, PRODUCTS, WINOGRAD, as_gpu, cpu_info, failures, random_configs, space_of
 
 from autotune.runtime import opencl, pocl
 from autotune.runtime.targets import open_device, resolve
@@ -60,6 +60,10 @@ def test_split_sums_are_right_with_a_tail():
         random_configs(workload, as_gpu(cpu_info()), core, 1, split_k=3)[0] for core in ("simt", "small_batch")
     ]
     assert failures(candidates, CPU) == []
+
+
+def test_work_items_that_run_at_once_each_have_their_own_panel():
+    assert failures([space_of("dense:m=128,n=768,k=768", cpu_info(), "dense.cpu", pack_b=False).default], CPU) == []
 
 
 def test_generated_kernels_need_none_of_pocls_long_header():

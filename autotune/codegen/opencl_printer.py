@@ -23,20 +23,36 @@ class OpenCLPrinter(Printer):
     def type(self, type: Type) -> str:
         return _SCALARS.get(type.dtype, "ushort") + _suffix(type)
 
-    def opening(self, function: ir.Function) -> list[str]:
-        parameters = ", ".join(
+    def _parameters(self, function: ir.Function) -> list[str]:
+        return [
             f"__global {'' if memory in function.written else 'const '}{self.type(memory.element)}* {memory.name}"
             for memory in function.parameters
-        )
+        ]
+
+    def opening(self, function: ir.Function) -> list[str]:
         size = f"__attribute__((reqd_work_group_size({function.threads}, 1, 1)))"
         return [
-            f"__kernel {size}\nvoid {function.name}({parameters})",
+            f"__kernel {size}\nvoid {function.name}({', '.join(self._parameters(function))})",
             "const int block = get_group_id(0), thread = get_local_id(0);",
             *(
                 f"__local {self.type(m.element)} {m.name}[{m.size}] __attribute__((aligned(64)));"
                 for m in function.shared
             ),
         ]
+
+    def kernel_body(self, function: ir.Function) -> list[str]:
+        """On a CPU it is one call: PoCL compiles a kernel's own statements three times, and a function's once."""
+        body = super().kernel_body(function)
+        if not self.device.is_cpu or function.threads > 1:
+            return body
+        shared = [f"__local {self.type(memory.element)}* restrict {memory.name}" for memory in function.shared]
+        parameters = ", ".join([*self._parameters(function), *shared, "const int block", "const int thread"])
+        # Not static: the local arrays' addresses would be folded into it, and PoCL's threads would then share them.
+        # Without the width, clang would split each 512-bit vector in two.
+        signature = f"\n__attribute__((noinline, min_vector_width(512)))\nvoid work_item({parameters})"
+        self.definitions["work_item"] = "\n".join([f"{signature} {{", *body, "}"])
+        arguments = [memory.name for memory in (*function.parameters, *function.shared)]
+        return [f"  work_item({', '.join(arguments)}, block, thread);"]
 
     def vector_pointer(self, load: ir.Load) -> str:
         name = self.type(load.type)

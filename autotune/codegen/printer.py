@@ -55,9 +55,12 @@ class Printer(ABC):
 
     def source(self, function: ir.Function) -> str:
         signature, *preamble = self.opening(function)
-        body = [*(f"  {line}" for line in preamble), *self._block(function.body)]
+        body = [*(f"  {line}" for line in preamble), *self.kernel_body(function)]
         kernel = "\n".join([f"{signature} {{", *body, "}\n"])
         return "\n\n".join(filter(None, ["\n".join(filter(None, self.definitions.values())), kernel]))
+
+    def kernel_body(self, function: ir.Function) -> list[str]:
+        return list(self._block(function.body))
 
     def _block(self, statements: list[ir.Statement]) -> Iterator[str]:
         return (f"  {line}" for statement in statements for line in self._statement(statement))

@@ -15,7 +15,9 @@ _FLOATS = ("float", "double")
 _NUMBERS = ("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong", *_FLOATS)
 _WRITABLE = ("__global", "__local", "__private")
 _UNARY = ("cos", "erf", "exp", "log", "rsqrt", "sin", "sqrt", "tanh")
-_NEEDS_NO_DECLARATION = re.compile(r"if|else|for|while|return|defined|aligned|reqd_work_group_size|(as_|__)\w+")
+_NEEDS_NO_DECLARATION = re.compile(
+    r"if|else|for|while|return|defined|aligned|min_vector_width|reqd_work_group_size|(as_|__)\w+"
+)
 _OWN = re.compile(r"#define (\w+)|(?:void|inline \w+) (\w+)\(")
 
 

@@ -50,7 +50,7 @@ def test_every_vectorization_factor_is_right_and_shapes_the_code(gpu_style):
     candidates = [random_configs(workload, device, pattern, 1, vector=n, **fixed)[0] for n in (1, 2, 4, 8, 16)]
     assert failures(candidates, CPU) == []
     scalar, *vectors = (candidate.plan.program().run[-1].source for candidate in candidates)
-    assert not any(f"float{n}" in scalar for n in (2, 4, 8, 16))
+    assert not any(f"float{n} " in scalar for n in (2, 4, 8, 16))
     assert all(f"float{n} sums[" in source for n, source in zip((2, 4, 8, 16), vectors, strict=True))
 
 

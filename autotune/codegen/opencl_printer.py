@@ -23,6 +23,9 @@ class OpenCLPrinter(Printer):
     def type(self, type: Type) -> str:
         return _SCALARS.get(type.dtype, "ushort") + _suffix(type)
 
+    def _is_one_call(self, function: ir.Function) -> bool:
+        return self.device.is_cpu and function.threads == 1
+
     def _parameters(self, function: ir.Function) -> list[str]:
         return [
             f"__global {'' if memory in function.written else 'const '}{self.type(memory.element)}* {memory.name}"
@@ -30,7 +33,9 @@ class OpenCLPrinter(Printer):
         ]
 
     def opening(self, function: ir.Function) -> list[str]:
-        size = f"__attribute__((reqd_work_group_size({function.threads}, 1, 1)))"
+        # Or Intel's compiler vectorises across work-items as well, which can take it minutes.
+        hint = ", vec_type_hint(float16)" if self._is_one_call(function) else ""
+        size = f"__attribute__((reqd_work_group_size({function.threads}, 1, 1){hint}))"
         return [
             f"__kernel {size}\nvoid {function.name}({', '.join(self._parameters(function))})",
             "const int block = get_group_id(0), thread = get_local_id(0);",
@@ -43,7 +48,7 @@ class OpenCLPrinter(Printer):
     def kernel_body(self, function: ir.Function) -> list[str]:
         """On a CPU it is one call: PoCL compiles a kernel's own statements three times, and a function's once."""
         body = super().kernel_body(function)
-        if not self.device.is_cpu or function.threads > 1:
+        if not self._is_one_call(function):
             return body
         shared = [f"__local {self.type(memory.element)}* restrict {memory.name}" for memory in function.shared]
         parameters = ", ".join([*self._parameters(function), *shared, "const int block", "const int thread"])

@@ -16,7 +16,7 @@ _NUMBERS = ("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong", 
 _WRITABLE = ("__global", "__local", "__private")
 _UNARY = ("cos", "erf", "exp", "log", "rsqrt", "sin", "sqrt", "tanh")
 _NEEDS_NO_DECLARATION = re.compile(
-    r"if|else|for|while|return|defined|aligned|min_vector_width|reqd_work_group_size|(as_|__)\w+"
+    r"if|else|for|while|return|defined|aligned|min_vector_width|reqd_work_group_size|vec_type_hint|(as_|__)\w+"
 )
 _OWN = re.compile(r"#define (\w+)|(?:void|inline \w+) (\w+)\(")
 

@@ -153,6 +153,14 @@ def test_a_map_never_unrolls_a_long_reduction():
     assert {candidate.knobs["rolled_axes"] for candidate in configs} == {1}
 
 
+def test_a_wide_tile_on_an_opencl_gpu_keeps_its_reduction_a_loop():
+    def rollings(vector):
+        configs = random_configs("dense:m=256,n=1,k=206", as_gpu(cpu_info()), "sketch.map", 30, vector=vector)
+        return {candidate.knobs["rolled_axes"] for candidate in configs}
+
+    assert (rollings(2), rollings(16)) == ({0, 1}, {1})
+
+
 def test_a_users_rule(monkeypatch):
     monkeypatch.setattr(derive, "REWRITES", list(rewrites.REWRITES))
 

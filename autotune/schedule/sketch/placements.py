@@ -1,6 +1,7 @@
 """Rules that make the next tensor of a draft into kernels. Each one that applies gives a sketch."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -24,6 +25,7 @@ from autotune.spec.integers import ceil_div, dense_strides
 
 _NARROW = 16  # columns or rows, below which a contraction may do better as a map
 _MOST_UNROLLED = 256  # terms of a reduction
+_MOST_IN_AN_OPENCL_TILE = 512  # such terms of all its elements; thousands can take a compiler minutes
 _SHORTEST_COLUMN = 32
 _LONGEST_WINDOW = 64  # below it, threads have too little of a reduction to share
 
@@ -136,6 +138,17 @@ def _source_axis(tensor: Tensor) -> int | None:
     return next((n for n, axis in enumerate(tensor.axes) if axis.extent > 1 and abs(steps.get(axis, 0)) == 1), None)
 
 
+def _rolled_to_leave(window: Reduce, terms: int) -> list[int]:
+    """The numbers of its axes that may stay loops, if no more than `terms` are to be written out."""
+    return [count for count in range(len(window.axes) + 1) if volume(window.axes[count:]) <= terms]
+
+
+def _rollings(window: Reduce, elements: int, device: DeviceInfo) -> list[int]:
+    is_limited = device.kind == "opencl" and not device.is_cpu
+    most = max(1, _MOST_IN_AN_OPENCL_TILE // elements) if is_limited else _MOST_UNROLLED
+    return _rolled_to_leave(window, min(most, _MOST_UNROLLED))
+
+
 def vectorise_map(draft: Draft) -> Iterator[Draft]:
     """One thread for each small tile: a vector along the innermost axis, with windows and tables unrolled."""
     tensor, device, problem = draft.pending[0], draft.device, _contraction(draft)
@@ -147,7 +160,6 @@ def vectorise_map(draft: Draft) -> Iterator[Draft]:
     is_turned = _source_axis(tensor) in free
     second = _source_axis(tensor) if is_turned else free[-1] if free and not spans else None
     window = next(iter(forms.loops(tensor)), None)
-    rolled = [n for n in range(len(window.axes) + 1) if volume(window.axes[n:]) <= _MOST_UNROLLED] if window else [0]
 
     def stages(knobs: Knobs) -> list[Stage]:
         tile, patch = [spans.get(axis, 1) for axis in range(len(tensor.shape))], [1] * len(tensor.shape)
@@ -158,15 +170,15 @@ def vectorise_map(draft: Draft) -> Iterator[Draft]:
                 widen, patch[second] = tile[second], knobs.choice("patch", (1, 4, 16))
                 patch[along] = min(8, ceil_div(tensor.shape[along], tile[along]))
         threads = knobs.choice("threads", block_sizes(device, 256))
-        rolled_axes = knobs.choice("rolled_axes", rolled) if window else 0
+        rolled_axes = knobs.choice("rolled_axes", _rollings(window, math.prod(tile), device)) if window else 0
         return [Map(tensor, tuple(tile), threads, tuple(patch), widen, rolled_axes, vector_along=along)]
 
     def suggest() -> Iterator[Config]:
         natural = _natural_vector(tensor, device)
         vectors = (2,) if spans and not device.is_cpu else (natural, 1)
-        short = [count for count in rolled if not window or volume(window.axes[count:]) <= _LONGEST_WINDOW]
+        rolled = _rolled_to_leave(window, _LONGEST_WINDOW)[0] if window else 0
         for vector, lines in itertools.product(vectors, (1, 4)):
-            shape = {"vector": vector, "lines": lines, "patch": 16, "rolled_axes": short[0]}
+            shape = {"vector": vector, "lines": lines, "patch": 16, "rolled_axes": rolled}
             yield {**shape, "threads": 64 if spans else 128}
 
     yield draft.placing(Part(tensor, "map", stages, suggest)).noting(tensor.label)

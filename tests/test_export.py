@@ -20,7 +20,7 @@ from autotune.jobs.export.bundle import name_of
 from autotune.jobs.logged_devices import describe_logged
 from autotune.logs.files import read_logs, write_log
 from autotune.logs.record import Target
-from autotune.runtime.targets import describe, resolve
+from autotune.runtime.targets import describe, open_device, resolve
 from autotune.search.problems import random_problem
 from autotune.spec.dtypes import numpy_dtype
 from autotune.spec.program import TensorMap
@@ -113,6 +113,7 @@ def run_with_pyopencl(description, inputs):
 def test_opencl_kernels_run_from_their_json_alone():
     kinds = [(WINOGRAD[4], "conv2d_winograd", {"tile": 2}), (COPIES[3], "contiguous", {})]
     exported = export(kinds, cpu_info(), "--target", CPU)
+    open_device(resolve(CPU))  # which tells pip's PoCL of a processor that it does not know
     assert {"constant", "packed", "scratch"} <= {b["role"] for each, _ in exported.values() for b in each["buffers"]}
     for name, (description, _) in exported.items():
         problem = problem_of(description)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import COPIES, CPU, DEPTHWISE, PRODUCTS, WINOGRAD, as_gpu, cpu_info, failures, random_configs, space_of
 
-from autotune.runtime import opencl, pocl
+from autotune.runtime import opencl, pocl_header
 from autotune.runtime.targets import open_device, resolve
 from autotune.spec.errors import CompileError
 
@@ -69,12 +69,12 @@ def test_work_items_that_run_at_once_each_have_their_own_panel():
 def test_generated_kernels_need_none_of_pocls_long_header():
     workloads = with_dtypes(PRODUCTS + DEPTHWISE) + COPIES
     candidates = [c for w in workloads for d in (cpu_info(), as_gpu(cpu_info())) for c in random_configs(w, d, None, 2)]
-    assert all(pocl.with_declarations(launch.source) for c in candidates for launch in c.plan.program().launches)
+    assert all(pocl_header.with_declarations(launch.source) for c in candidates for launch in c.plan.program().launches)
 
 
 def test_any_other_source_gets_the_whole_header_and_its_own_line_numbers():
     device, kernel = open_device(resolve(CPU)), "__kernel void k(__global float* x) {{\n  *x = {}(*x);\n}}".format
-    assert pocl.with_declarations(kernel("tan")) is None
+    assert pocl_header.with_declarations(kernel("tan")) is None
     assert device.compile("#define HIDDEN tan\n" + kernel("HIDDEN"))
     with pytest.raises(CompileError, match=r":2:.*missing"):
         device.compile(kernel("missing + exp"))

@@ -15,7 +15,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from autotune.runtime import pocl
+from autotune.runtime import pocl_cpu, pocl_header
 from autotune.runtime.base import Buffers
 from autotune.runtime.cache import cached
 from autotune.spec.device import DeviceInfo
@@ -67,6 +67,8 @@ def _defect(device: Any) -> str | None:
     if _class_of(device) == "cpu" and _is_pocl(device) and not (shutil.which("ld") and shutil.which("gcc")):
         # Without them PoCL aborts the process at its first launch.
         return "PoCL links its kernels with ld and gcc's libraries: install gcc and binutils"
+    if _is_pocl(device) and pocl_cpu.cannot_compile(device):
+        return f"PoCL {device.driver_version} is too old to know this processor: install a newer one, or pyopencl[pocl]"
     return None
 
 
@@ -157,6 +159,7 @@ class OpenCLDevice:
     def __init__(self, device: Any, context: Any = None) -> None:
         self.info = describe(device)
         self._device = device
+        pocl_cpu.correct_model(device)
         self.part_alignment = max(1024, device.mem_base_addr_align // 8)  # Apple and Mesa ask for 4096
         self.context = context or cl.Context([device])
 
@@ -182,9 +185,10 @@ class OpenCLDevice:
         options = _POCL_OPTIONS if _is_pocl(self._device) else []
 
         def build() -> bytes:
-            if options and self._device.driver_version.startswith("3.0") and (lean := pocl.with_declarations(source)):
+            can_skip_header = options and self._device.driver_version.startswith("3.0")
+            if can_skip_header and (lean := pocl_header.with_declarations(source)):
                 with suppress(cl.Error):  # only a build with the whole header can refuse a source
-                    return self._build(lean, *options, pocl.SKIP_HEADER)
+                    return self._build(lean, *options, pocl_header.SKIP_HEADER)
             try:
                 return self._build(source, *options)
             except cl.Error as error:

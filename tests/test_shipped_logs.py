@@ -3,14 +3,16 @@
 import tomllib
 from pathlib import Path
 
+import pyopencl
 import pytest
-from helpers import device_of
+from helpers import CPU, device_of
 
 from autotune import Task
 from autotune.cli.sources import read_tasks
 from autotune.logs.files import read_logs
 from autotune.logs.hub import hub_file
 from autotune.ops.dispatch import choose
+from autotune.runtime.targets import open_device, resolve
 from autotune.schedule.space import Space
 
 FOLDER = Path(__file__).parents[1] / "tuning_logs"
@@ -55,12 +57,7 @@ def test_every_record_compiles(path):
 
 
 def built_by_opencl(source):
-    import pyopencl
-
-    from autotune.runtime.opencl import all_devices
-    from autotune.runtime.targets import resolve
-
-    return pyopencl.Program(pyopencl.Context([all_devices()[resolve("opencl:cpu").number]]), source).build()
+    return pyopencl.Program(open_device(resolve(CPU)).context, source).build()
 
 
 def test_the_jobs_file_names_every_suite(monkeypatch):

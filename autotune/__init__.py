@@ -14,13 +14,18 @@ from autotune.spec.errors import (
     NoKernelError,
     NotTunedError,
     WorkloadError,
+    require_extra,
 )
 from autotune.spec.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from autotune import ops
-    from autotune.codegen.source import Source
+    from autotune.codegen.kernels.source import Source
+    from autotune.dispatch.choice import explain
+    from autotune.dispatch.scope import apply_best, collect, use_logs
     from autotune.language.functions import (
+        argmax,
+        argmin,
         axis,
         cast,
         compute,
@@ -35,6 +40,7 @@ if TYPE_CHECKING:
         min,
         minimum,
         rsqrt,
+        scalar,
         sin,
         sqrt,
         sum,
@@ -43,12 +49,15 @@ if TYPE_CHECKING:
         tensor,
         where,
     )
-    from autotune.language.task import Task
-    from autotune.language.workload import workload
     from autotune.networks.network import load_model
+    from autotune.networks.onnx.user_operators import onnx_operator
+    from autotune.networks.saved import load_network
+    from autotune.networks.torch.modules import QuantizedLinear as QuantizedLinear
+    from autotune.operators.task import Task
+    from autotune.operators.workload import workload
     from autotune.ops.constant import constant
-    from autotune.ops.dispatch import apply_best, collect, explain, use_logs
     from autotune.ops.kernel import build
+    from autotune.ops.quantized import quantized
     from autotune.schedule.sketch.derive import sketch_rule
     from autotune.schedule.template import template
     from autotune.search.tune import tune
@@ -67,6 +76,8 @@ __all__ = [
     "WorkloadError",
     "__version__",
     "apply_best",
+    "argmax",
+    "argmin",
     "axis",
     "build",
     "cast",
@@ -80,13 +91,17 @@ __all__ = [
     "explain",
     "external",
     "load_model",
+    "load_network",
     "log",
     "max",
     "maximum",
     "min",
     "minimum",
+    "onnx_operator",
     "ops",
+    "quantized",
     "rsqrt",
+    "scalar",
     "sin",
     "sketch_rule",
     "sqrt",
@@ -108,25 +123,31 @@ if (_checkout / "pyproject.toml").exists():
 
 # Imported on first use, so that worker processes and `--help` start fast.
 _HOMES = {
-    "Task": "language.task",
-    "Source": "codegen.source",
-    "collect": "ops.dispatch",
+    "Task": "operators.task",
+    "Source": "codegen.kernels.source",
+    "collect": "dispatch.scope",
     "sketch_rule": "schedule.sketch.derive",
     "template": "schedule.template",
-    "workload": "language.workload",
-    "apply_best": "ops.dispatch",
+    "workload": "operators.workload",
+    "apply_best": "dispatch.scope",
     "build": "ops.kernel",
     "constant": "ops.constant",
-    "explain": "ops.dispatch",
+    "explain": "dispatch.choice",
     "load_model": "networks.network",
+    "load_network": "networks.saved",
+    "onnx_operator": "networks.onnx.user_operators",
+    "quantized": "ops.quantized",
     "tune": "search.tune",
-    "use_logs": "ops.dispatch",
+    "use_logs": "dispatch.scope",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "ops":
         return importlib.import_module("autotune.ops")
+    if name == "QuantizedLinear":  # not in `__all__`, since `import *` would then need PyTorch
+        require_extra("torch", "torch")
+        return importlib.import_module("autotune.networks.torch.modules").QuantizedLinear
     if name not in __all__:
         raise AttributeError(f"module 'autotune' has no attribute {name!r}")
     home = _HOMES.get(name, "language.functions")

@@ -1,37 +1,63 @@
-"""Draws the README's chart from the tables in docs/performance.md. Needs Matplotlib.
+"""Draws the README's chart from the figures of whole networks in docs/performance.md. Needs Matplotlib.
 
 Usage: python benchmarks/chart.py
 """
 
+import re
 from pathlib import Path
 
-from matplotlib import pyplot
-
 DOCS = Path(__file__).parents[1] / "docs"
+Ratios = dict[str, float]  # by network: a peer's time over ours
+
+# Each finds our time, and then ONNX Runtime's.
+_ON_THE_CPU = {
+    "ResNet-18, Ice Lake": r"ResNet-18 .*? takes ([\d.]+) ms at batch 1, and ([\d.]+) ms in ONNX Runtime",
+    "ViT-B/16, Emerald Rapids": r"ViT-B/16 at batch 1 ([\d.]+) ms against ([\d.]+\d)",
+    "MiniLM, Emerald Rapids": r"MiniLM at 1 . 128 takes ([\d.]+) ms against ([\d.]+\d)",
+}
 
 
-def rows(first_heading: str) -> list[list[str]]:
-    blocks = (DOCS / "performance.md").read_text().split("\n\n")
-    [table] = (block for block in blocks if block.startswith(f"| {first_heading} |"))
-    return [[cell.strip().replace("`", "") for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
+def on_the_gpu(page: str) -> Ratios:
+    [table] = (block for block in page.split("\n\n") if block.startswith("| network |"))
+    headings, _, *lines = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+    theirs, ours = headings.index("`torch.compile`"), headings.index("ours, residuals too")
+    return {cells[0]: float(cells[theirs]) / float(cells[ours]) for cells in lines}
 
 
-def draw(axes, title: str, ratios: dict[str, float]) -> None:
-    colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios.values()]
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color=colours), fmt="%.2f", padding=3)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_title(title, loc="left", fontsize=10)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
+def on_the_cpu(page: str) -> Ratios:
+    ratios = {}
+    for name, pattern in _ON_THE_CPU.items():
+        [(ours, theirs)] = re.findall(pattern, " ".join(page.split()))
+        ratios[name] = float(theirs) / float(ours)
+    return ratios
 
 
-pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "chart"}
-figure, (top, bottom) = pyplot.subplots(2, figsize=(8, 5), height_ratios=(2, 1), sharex=True, layout="constrained")
-draw(
-    top,
-    "Layers, against cuDNN, cuBLAS and PyTorch",
-    {row[0]: float(row[1]) for row in rows("suite") if row[0] != "cpu"},
-)
-draw(bottom, "Networks, against torch.compile", {row[0]: float(row[2]) / float(row[4]) for row in rows("network")})
-bottom.set(xlabel="their time over ours, on an H100", xlim=(0, 4.2))
-figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
+def panels() -> dict[str, Ratios]:
+    page = (DOCS / "performance.md").read_text()
+    return {
+        "H100, float16, batch 8: against torch.compile": on_the_gpu(page),
+        "Two Xeon cores, float32, batch 1: against ONNX Runtime": on_the_cpu(page),
+    }
+
+
+def draw() -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9}
+    shown = panels()
+    heights = [len(ratios) for ratios in shown.values()]
+    figure, parts = pyplot.subplots(2, figsize=(7, 2.9), height_ratios=heights, sharex=True, layout="constrained")
+    for axes, (title, ratios) in zip(parts, shown.items(), strict=True):
+        colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios.values()]
+        axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color=colours), fmt="%.2f", padding=3)
+        axes.axvline(1, color="black", linewidth=1)
+        axes.set_title(title, loc="left", fontsize=9, fontweight="bold")
+        axes.invert_yaxis()
+        axes.margins(x=0.08)
+        axes.spines[["top", "right"]].set_visible(False)
+    parts[-1].set_xlabel("their time over ours, for the whole model")
+    figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    draw()

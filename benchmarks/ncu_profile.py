@@ -12,8 +12,9 @@ from contextlib import nullcontext
 
 import autotune
 from autotune.cli.sources import read_tasks
-from autotune.ops.dispatch import choose
-from autotune.runtime.base import Executable, as_bytes
+from autotune.dispatch.choice import choose
+from autotune.execute.executor import Executor
+from autotune.runtime.base import as_bytes
 from autotune.runtime.targets import describe, open_device, resolve
 
 PEAK = "avg.pct_of_peak_sustained_elapsed"
@@ -34,9 +35,9 @@ def launch_once(task, program) -> None:
         memory = {buffer.name: device.allocate(buffer.nbytes) for buffer in program.buffers}
         for name, array in task.definition.random_inputs(0).items():
             device.upload(memory[name].handle, as_bytes(array))
-        executable, handles = Executable(device, program), {name: each.handle for name, each in memory.items()}
-        executable.prepare(handles, device.stream)
-        executable.run(handles, device.stream)
+        executor, handles = Executor(device, program), {name: each.handle for name, each in memory.items()}
+        executor.prepare(handles, device.stream)
+        executor.launch(handles, device.stream)
         device.synchronize(device.stream)
 
 

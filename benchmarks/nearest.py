@@ -2,6 +2,7 @@
 
 Usage: python benchmarks/nearest.py TUNED.log [--target T] [--donors LOG...]
 The donors are the shipped records unless named. Those of a workload in TUNED.log, or of its twin, are left out.
+Ranges are not timed.
 """
 
 import argparse
@@ -10,12 +11,12 @@ import time
 from collections import deque
 from contextlib import closing
 
+from autotune.dispatch.nearest import nearest, twin_of
+from autotune.dispatch.records import from_logs
 from autotune.logs.best import LogIndex
 from autotune.logs.files import read_logs
 from autotune.logs.hub import shipped_logs
 from autotune.measure.local import LocalMeasurer
-from autotune.ops.dispatch import from_logs
-from autotune.ops.nearest import nearest, twin_of
 from autotune.runtime.targets import describe, resolve
 from autotune.schedule.space import Space
 from autotune.search.problems import random_problem
@@ -23,7 +24,7 @@ from autotune.search.problems import random_problem
 
 def choices(tuned: LogIndex, donors: LogIndex, device):
     """For each task: its tuned, nearest and default candidates, whether a record was adapted, and in what time."""
-    tasks = [task for task in tuned.tasks() if tuned.entries(task, device)]
+    tasks = [task for task in tuned.tasks() if not task.ranges and tuned.entries(task, device)]
     held_out = {str(each) for task in tasks for each in (task, twin_of(task))}
     others = LogIndex(entry for entry in donors.best() if entry.record.input.workload not in held_out)
     for task in tasks:
@@ -63,7 +64,7 @@ def main() -> None:
     )  # its other trials would only slow the garbage collector
     chosen = list(choices(tuned, donors, device))  # before a compiler takes any core
     if not chosen:
-        parser.error(f"{options.log} has no record for {device.name}")
+        parser.error(f"{options.log} has no record of a fixed size for {device.name}")
 
     speeds = []
     print("tuned (us)  nearest  default  choice (ms)")

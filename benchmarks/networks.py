@@ -1,8 +1,10 @@
 """Tunes whole networks and times them against PyTorch, on a CUDA GPU: float16, batch 8, all in CUDA graphs.
 
-Usage: python benchmarks/networks.py FOLDER [NAME...] [--trials N] [--time-budget 5m]
+Usage: python benchmarks/networks.py FOLDER [NAME...] [--trials N] [--time-budget 5m] [--live]
+       python benchmarks/networks.py FOLDER [NAME...] --batches 32 [--trials N]
 
-Each network has a process, so that they compile side by side. They use the GPU in turns.
+Each network has a process, so that they compile side by side. They use the GPU in turns. With --batches, a network
+that is loaded once for every batch up to that is timed against those of one batch, and by default nothing is tuned.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import time
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 from filelock import FileLock
@@ -33,7 +36,7 @@ _contest = None  # in a network's process
 
 
 class Contest:
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str, folder: Path, live: bool) -> None:
         import models
         import torch
 
@@ -57,9 +60,12 @@ class Contest:
             self.ways["cudnn fused"] = models.wired_by_hand(folded)
         for label, front_end, residuals in self.ours():
             if front_end == "torch":
-                self.ways[label] = self.compiled(model.half(), "autotune", options={"residual_fusion": residuals})
+                options = {"residual_fusion": residuals, "freeze": True}
+                self.ways[label] = self.compiled(model.half(), "autotune", options=options)
             else:
                 self.counts |= model_tasks(self.model_file, dtype="float16", residual_fusion=residuals).counts
+        if live and "torch" in FRONT_ENDS[name]:
+            self.ways["torch, live weights"] = self.compiled(model.half(), "autotune")
 
     def ours(self):
         for front_end in FRONT_ENDS[self.name]:
@@ -110,19 +116,70 @@ def as_list(outputs):
     return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
 
 
-def prepare(name: str, folder: Path) -> Counter:
+def prepare(name: str, folder: Path, live: bool) -> Counter:
     import torch
 
     global _contest
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", autotune.AutotuneWarning)
+    warnings.filterwarnings("ignore", ".*freeze", autotune.AutotuneWarning)
     torch.set_grad_enabled(False)
-    _contest = Contest(name, folder)
+    _contest = Contest(name, folder, live)
     return _contest.counts
 
 
 def measure(log: Path) -> dict[str, dict[str, float]]:
     return _contest.measure(log)
+
+
+def range_against_fixed(name: str, folder: Path, most: int, trials: int, time_budget: str | None) -> None:
+    import models
+    import torch
+
+    from autotune.jobs.side_by_side import medians
+    from autotune.jobs.torch_peers import graph_timer
+
+    torch.set_grad_enabled(False)
+    model, path, log = models.build(name, models.SIDES[name], "cuda"), folder / f"{name}.onnx", folder / "ranges.log"
+    images = torch.randn(most, 3, *models.SIDES[name], device="cuda").half()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = as_list(model(images.float()))
+    torch.onnx.export(model, (images[:2].float(),), path, input_names=["x"], dynamic_axes={"x": {0: "n"}}, dynamo=False)
+
+    def load(batch: int | str):
+        shapes = {"x": (batch, *images.shape[1:])}
+        if trials:
+            counts = model_tasks(path, shapes, "float16").counts
+            autotune.tune(counts, "cuda", trials, log, time_budget=time_budget, progress=False)
+        start = time.monotonic()
+        with autotune.collect(), autotune.apply_best(log) if trials else nullcontext():
+            network = autotune.load_model(path, "cuda", shapes, "float16")
+        kernels = len({launch.source for launch in network.program.launches})
+        print(f"{name}, batch {batch}: {kernels} kernels loaded in {time.monotonic() - start:.1f} s", flush=True)
+        return network
+
+    ranged, errors = load(f"1..{most}"), []
+
+    def host_seconds(batch: int) -> float:
+        x = images[:batch]
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        outputs = ranged(x)
+        seconds = time.perf_counter() - start
+        pairs = zip(outputs, expected, strict=True)
+        errors.extend(float((got - want[:batch]).norm() / want[:batch].norm()) for got, want in pairs)
+        return seconds
+
+    print(f"  the very first call: {host_seconds(most) * 1e6:.0f} us on the host")
+    calls = [[host_seconds(batch) for _ in range(4)] for batch in range(1, most)]
+    for label, own in zip(("new", "seen once", "being recorded", "replayed"), zip(*calls, strict=True), strict=True):
+        print(f"  batch {label}: {statistics.median(own) * 1e6:.0f} us on the host, at most {max(own) * 1e6:.0f}")
+    print(f"  largest relative error against float32: {torch.tensor(errors).max():.1e}", flush=True)
+    for batch in sorted({1, min(BATCH, most), most}):
+        ways = {"range": ranged, "fixed": load(batch)}
+        times = medians({label: graph_timer(way, [images[:batch]], calls=2) for label, way in ways.items()}, False)
+        share = times["fixed"] / times["range"]
+        print(f"  range {times['range'] * 1e6:.0f} us, fixed {times['fixed'] * 1e6:.0f} us: {share:.2f}", flush=True)
 
 
 def report(results: dict[str, dict[str, dict[str, float]]]) -> None:
@@ -138,20 +195,28 @@ def report(results: dict[str, dict[str, dict[str, float]]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", default=list(FRONT_ENDS))
-    parser.add_argument("--trials", type=int, default=32)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--trials", type=int)
+    parser.add_argument("--batches", type=int, help="the largest of a range")
     parser.add_argument("--time-budget", help="for each network")
+    parser.add_argument("--live", action="store_true", help="time our backend with live weights as well as frozen")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
+    if options.batches:
+        for name in options.names or ["resnet50"]:
+            range_against_fixed(name, options.folder, options.batches, options.trials or 0, options.time_budget)
+        return
     log, spawn = options.folder / "networks.log", multiprocessing.get_context("spawn")
     start = time.monotonic()
-    processes = {name: ProcessPoolExecutor(1, spawn) for name in options.names}
-    preparing = {name: process.submit(prepare, name, options.folder) for name, process in processes.items()}
+    processes = {name: ProcessPoolExecutor(1, spawn) for name in options.names or FRONT_ENDS}
+    preparing = {
+        name: process.submit(prepare, name, options.folder, options.live) for name, process in processes.items()
+    }
     tasks = {name: future.result() for name, future in preparing.items() if not failed(name, future)}
     print(f"Compiled in {time.monotonic() - start:.0f} s", flush=True)
     for name, counts in tasks.items():
         start = time.monotonic()
-        autotune.tune(counts, "cuda", options.trials, log, time_budget=options.time_budget, progress=False)
+        autotune.tune(counts, "cuda", options.trials or 32, log, time_budget=options.time_budget, progress=False)
         print(f"{name}: {len(counts)} workloads tuned in {time.monotonic() - start:.0f} s", flush=True)
     measuring = {name: processes[name].submit(measure, log) for name in tasks}
     results = {name: future.result() for name, future in measuring.items() if not failed(name, future)}

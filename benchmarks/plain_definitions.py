@@ -1,8 +1,10 @@
-"""dense, conv2d and Winograd as a user would define them, with no schedule."""
+"""dense, conv2d, Winograd and attention as a user would define them, with no schedule."""
+
+import math
 
 import autotune
 from autotune import axis, compute, tensor
-from autotune.language.winograd import transforms
+from autotune.operators.winograd import transforms
 
 
 @autotune.workload
@@ -59,3 +61,23 @@ def plain_winograd(n: int, size: int, c: int, tile: int = 4):
         (tile, tile, tiles, c), lambda i, j, p, o: autotune.sum(at[i, a] * at[j, b] * m[a, b, p, o], a, b), name="y"
     )
     return finish(lambda image, i, j, o: y[i % tile, j % tile, (image * side + i // tile) * side + j // tile, o])
+
+
+@autotune.workload
+def plain_attention(
+    b: int, heads: int, q: int, kv: int, d: int, kv_heads: int = 0, causal: bool = False, dtype: str = "float32"
+):
+    group, rows, c, r = heads // (kv_heads or heads), (b, heads, q), axis(d), axis(kv)
+    queries = tensor("q", (*rows, d), dtype)
+    keys, values = (tensor(name, (b, heads // group, kv, d), dtype) for name in "kv")
+
+    def score(n, h, i, j):
+        s = autotune.sum(queries[n, h, i, c] * keys[n, h // group, j, c], c) / math.sqrt(d)
+        return autotune.where(j <= i + kv - q, s, -math.inf) if causal else s
+
+    scores = compute((*rows, kv), score)
+    top = compute(rows, lambda n, h, i: autotune.max(scores[n, h, i, r], r))
+    grown = compute(scores.shape, lambda n, h, i, j: autotune.exp(scores[n, h, i, j] - top[n, h, i]))
+    total = compute(rows, lambda n, h, i: autotune.sum(grown[n, h, i, r], r))
+    weights = compute(scores.shape, lambda n, h, i, j: grown[n, h, i, j] / total[n, h, i])
+    return compute(queries.shape, lambda n, h, i, e: autotune.sum(weights[n, h, i, r] * values[n, h // group, r, e], r))

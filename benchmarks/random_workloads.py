@@ -1,17 +1,25 @@
-"""Random workloads of every built-in operator, with awkward sizes as well as aligned ones."""
+"""Random workloads of every built-in operator and of users' attention, with awkward sizes as well as aligned ones."""
 
 import math
 import random
+import re
+import runpy
 from contextlib import suppress
+from pathlib import Path
 
 from autotune import Task, WorkloadError
-from autotune.language.keys import joined
-from autotune.language.network.reduce import NORMALISATIONS, REDUCTIONS
-from autotune.language.tail import ACTIVATIONS
-from autotune.spec.dtypes import FLOATS, SIZES
+from autotune.language.activations import ACTIVATIONS
+from autotune.operators.keys import joined
+from autotune.operators.network.reduce import NORMALISATIONS, REDUCTIONS
+from autotune.operators.quantization import EIGHT_BITS, FLOAT8
+from autotune.operators.quantization import LIMITS as CODES
+from autotune.operators.task import OPERATORS
+from autotune.spec.dtypes import FLOAT8S, FLOATS, SIZES
 from autotune.spec.integers import dense_strides
 
 PRODUCT_TYPES = (*(f"dtype={dtype}" for dtype in (*FLOATS, "float16")), "precision=tf32", "dtype=fp16,precision=half")
+EIGHT_BIT_PAIRS = (("int8", "int8"), ("int8", "uint8"), (FLOAT8, FLOAT8), ("uint4", "int8"))  # of w and x
+COPIED = [dtype for dtype in SIZES if dtype not in FLOAT8S]
 EQUATIONS = (
     *("ij,jk>ik", "ji,jk>ik", "ji,kj>ki", "bij,bjk>bik", "bhqd,bhkd>bhqk", "bqhd,bkhd>bhqk", "bij,jk>kbi", "ij,j>i"),
     *("i,ij>j", "i,j>ij", "ij,ij>i", "ij,ij>", "ijk,kjl>il", "ij,jk,kl>il", "ijk>kj", "ii>i", "ij>ji", "ij,ji>ij"),
@@ -22,6 +30,7 @@ FORMULAS = (
 )
 # The most flops and bytes, for a workload that is small and for one that is large. They keep the reference cheap.
 LIMITS = {False: (6e7, 3e6), True: (5e9, 3e7)}
+_SPELLED = runpy.run_path(str(Path(__file__).parents[1] / "tests/spelled_attention.py"))
 
 
 class _Draw:
@@ -79,6 +88,13 @@ class _Draw:
             m, n, k = self._size(400, 4000), self._size(400, 3000), self._size(600, 700)
         return f"dense:m={m},n={n},k={k},{self._tail()}"
 
+    def mlp(self) -> str:
+        unit = self._one_of(1, 8, 8)  # wgmma takes only ends that are multiples of 8
+        k, n = (unit * self._rng.randint(1, 256 // unit) for _ in range(2))
+        sizes = f"m={self._size(300, 20000)},k={k},hidden={self._size(300, 1100)},n={n}"
+        inner = self._one_of("a", "a/relu", "a/b/add/gelu", "a/b/add/sigmoid")
+        return f"net.mlp:{sizes},inner={inner},epilogue={self._one_of('a', 'a/b/add/c/add', 'a/silu')},{self._dtype()}"
+
     def batch_matmul(self) -> str:
         sizes = f"b={self._size(12, 40)},m={self._size(150, 500)},n={self._size(150, 500)},k={self._size(300, 500)}"
         return f"batch_matmul:{sizes},{self._tail()}"
@@ -96,6 +112,67 @@ class _Draw:
     def depthwise(self) -> str:
         return self._conv2d(1, self._one_of(1, 1, 1, 2, 3), self._size(130, 500))
 
+    def transposed(self) -> str:
+        groups = self._one_of(1, 1, 1, 1, 2, 3)
+        ci, co = self._size(150, 300) * groups, self._one_of(3, *[self._size(70, 150)] * 7) * groups
+        kernel, stride = self._one_of(1, 2, 2, 3, 3, 4, 4, 5, "1x16", "3x2"), self._one_of(1, 2, 2, 2, 3, "2x1", "1x8")
+        pad = self._one_of(0, 1, joined(self._rng.choices(range(4), k=self._one_of(2, 4))))
+        window = f"kernel={kernel},stride={stride},pad={pad},dilation={self._one_of(*[1] * 6, 2, '2x3')}"
+        rest = f"ci={ci},co={co},groups={groups},output_pad={self._one_of(0, 0, 1, '0x2')}"
+        return f"conv2d_transpose:{self._image()},{rest},{window},{self._tail()}"
+
+    def projection(self) -> str:
+        gate, norm = f"gate={self._one_of(*ACTIVATIONS)},bias={self._one_of('true', 'false')}", "norm=rms"
+        keys = self._one_of(
+            f"{gate},{self._one_of(*PRODUCT_TYPES)}", f"{gate},{norm},{self._dtype()}", f"{norm},{self._tail()}"
+        )
+        m = self._size(12, 12) if norm in keys else self._size(400, 2000)
+        return f"dense:m={m},n={self._size(300, 2000)},k={self._size(1000, 3000)},{keys}"
+
+    def quantized(self) -> str:
+        plain = self._one_of(*[self.dense] * 6, *[self.conv2d] * 3, self.grouped, self.depthwise)()
+        weight, x = self._one_of(*[(each, "") for each in (*CODES, "uint4")], *EIGHT_BIT_PAIRS * 2, ("none", ""))
+        out = self._one_of(*FLOATS, "float16", "bfloat16", *EIGHT_BITS)
+        x = x or (out if out in FLOATS and self._rng.random() < 0.8 else self._one_of(*FLOATS))
+        is_plain = x in EIGHT_BITS and self._rng.random() < 0.75
+        keys = {"dtype": out, "input_dtype": x, "weight_dtype": weight, "x_scale": self._one_of("each", "one", "none")}
+        for key, types in (("zeros", "" if is_plain else weight), ("x_zero", x), ("out_zero", out)):
+            keys |= {key: self._one_of("true", "false")} if "int" in types else {}
+        if plain.startswith("dense") and not is_plain and weight != "none" and self._rng.random() < 0.7:
+            keys["group"] = self._one_of(16, 32, 64, 128, 128, 256, 512, 48, self._size(200))
+        return re.sub(",(dtype|precision)=[^,]*", "", plain) + "".join(f",{key}={value}" for key, value in keys.items())
+
+    def _attention_sizes(self) -> dict[str, int]:
+        """Of an encoder, of a decoder's step on a long cache, or of any two lengths."""
+        queries, keys = self._one_of(
+            (self._size(300, 1200),) * 2,
+            (self._one_of(1, 1, 2, 5), self._size(1500, 5000)),
+            (self._size(200, 1000), self._size(300, 1000)),
+        )
+        group, d = (
+            self._one_of(1, 1, 1, 2, 3, 4, 7, 8),
+            self._one_of(32, 64, 64, 128, 8 * self._size(32), self._size(256)),
+        )
+        heads = group * self._one_of(1, 2, 3, self._size(4, 12))
+        return {"b": self._one_of(1, 1, 2, 3), "heads": heads, "group": group, "q": queries, "kv": keys, "d": d}
+
+    def attention(self) -> str:
+        keys = self._attention_sizes()
+        keys |= {"kv_heads": keys["heads"] // keys.pop("group"), "dtype": self._one_of(*FLOATS, "float16")}
+        keys |= {"causal": self._one_of("true", "false"), "kv_lengths": self._one_of("true", "false", "false")}
+        if self._rng.random() < 0.3:
+            keys["scale"] = self._one_of(0.05, 0.3, -0.1, 0)
+        if self._rng.random() < 0.35:
+            keys["mask"] = self._one_of("bool", "bool", "float32", keys["dtype"])
+            keys["mask_axes"] = self._one_of("bhqk", "bqk", "qk", "bk", "hqk", "k", "bq", "none")
+        return "attention:" + ",".join(f"{key}={value}" for key, value in keys.items())
+
+    def spelled(self) -> str:
+        """A user's own attention."""
+        keys = self._attention_sizes() | _SPELLED["spelling"](self._rng)
+        keys["width"] = self._one_of(keys["d"], keys["d"], self._size(130))
+        return f"spelled:{','.join(f'{key}={value}' for key, value in keys.items())},{self._dtype()}"
+
     def _strides(self, shape: list[int]) -> list[int]:
         """Of a view that may be transposed, sliced, reversed or broadcast."""
         order = list(range(len(shape)))
@@ -109,7 +186,7 @@ class _Draw:
         shape = self._shape(rank := self._one_of(1, 2, 2, 3, 3, 4, 4, 5, 6))
         permuted = f"perm={joined(self._rng.sample(range(rank), rank))}"
         strided = f"strides={joined(self._strides(shape))},offset={self._one_of(0, 0, 1, 3)}"
-        return f"contiguous:shape={joined(shape)},{self._one_of(permuted, strided)},dtype={self._one_of(*SIZES)}"
+        return f"contiguous:shape={joined(shape)},{self._one_of(permuted, strided)},dtype={self._one_of(*COPIED)}"
 
     def einsum(self) -> str:
         terms, out = self._one_of(*EQUATIONS).split(">")
@@ -163,7 +240,8 @@ class _Draw:
 
 # How often each kind is drawn.
 KINDS = {"dense": 10, "batch_matmul": 4, "conv2d": 12, "grouped": 3, "depthwise": 3, "contiguous": 3, "einsum": 4}
-KINDS |= {"elementwise": 2, "pool": 2, "reduce": 3, "concat": 1, "pad": 1, "resize": 1}
+KINDS |= {"elementwise": 2, "pool": 2, "reduce": 3, "concat": 1, "pad": 1, "resize": 1, "attention": 8, "spelled": 4}
+KINDS |= {"transposed": 4, "quantized": 12, "projection": 3, "mlp": 3}
 
 
 def _is_sound(task: Task) -> bool:
@@ -183,3 +261,19 @@ def random_workload(rng: random.Random, is_large: bool = False, kind: str | None
             task = Task.parse(getattr(_Draw(rng, is_large), kind)())
             if task.definition.flops <= most_flops and task.definition.nbytes <= most_bytes and _is_sound(task):
                 return task
+
+
+def within_ranges(task: Task, rng: random.Random) -> Task:
+    """A range that holds the task, with the task as its point. That is often at one of the ends."""
+    operator = OPERATORS["attention" if task.op == "spelled" else task.op]  # a head's width is fused only if fixed
+    keys = [key for key in operator.varying if type(task.values[key]) is int]
+    text, point = str(task), {}
+    for key in rng.sample(keys, rng.randint(1, len(keys))) if keys else ():
+        value = task.values[key]
+        unit = rng.choice([each for each in (1, 1, 2, 8, 16) if value % each == 0])
+        low, high = rng.choice([unit, unit, value]), value * rng.choice([1, 2, 5, 40]) + unit * rng.randrange(3)
+        ranged = re.sub(f"(?<=[:,]){key}={value}(?=,|$)", f"{key}={low}..{high}/{unit}", text)
+        with suppress(WorkloadError):
+            if key in Task.parse(ranged).ranges and Task.parse(ranged).definition:
+                text, point = ranged, point | {key: value}
+    return Task.parse(text).pointed(point) if point else task

@@ -9,12 +9,13 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+from replay import RecordedSpace
+
 from autotune import Task
 from autotune.measure.local import LocalMeasurer
 from autotune.runtime.targets import resolve
 from autotune.schedule.space import Space
 from autotune.search.problems import random_problem
-from autotune.search.replay import RecordedSpace
 
 # Real templates on shapes that no suite lists, with fewer values of some knobs so that all configs can be run.
 WGMMA = {

@@ -7,39 +7,29 @@ import argparse
 import gzip
 import itertools
 import math
+import os
 import random
+import re
 import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
 from pathlib import Path
 
 import numpy as np
+from replay import FOLDER, NAMES, ReplayMeasurer, ReplaySession, configs, load
+from train_prior import DEVICE, SHIPPED, train, trials
 
+from autotune.dispatch.choice import fallback
+from autotune.dispatch.prior import shipped_prior
 from autotune.logs.files import LogWriter, read_logs, write_log
 from autotune.logs.record import Record
 from autotune.measure.protocol import Measurement
 from autotune.search.cost_model import CostModel
-from autotune.search.replay import RecordedSpace, ReplayMeasurer, ReplaySession
-from autotune.search.session import Options
+from autotune.search.options import Options
 from autotune.search.tuners import RandomTuner
 
-FOLDER = Path(__file__).with_name("spaces")
-NAMES = sorted(path.name.removesuffix(".json.gz") for path in FOLDER.glob("*.json.gz"))
-TRIALS = {"cold": 48, "warm": 16}
+TRIALS = {"bare": 48, "cold": 48, "warm": 16}  # a bare search has no shipped model
 CLOSE = 1.05
-
-
-@cache
-def load(name: str) -> RecordedSpace:
-    return RecordedSpace.load(FOLDER / f"{name}.json.gz")
-
-
-@cache
-def configs(name: str) -> list:
-    """Each candidate with its time."""
-    recorded = load(name)
-    return [(each, recorded.seconds[each.key[1]]) for each in recorded.space.grid() if each.key[1] in recorded.seconds]
 
 
 def write_other_shapes(name: str, folder: Path) -> None:
@@ -62,9 +52,38 @@ def write_other_shapes(name: str, folder: Path) -> None:
     assert load(name).workload not in {entry.record.input.workload for entry in read_logs([folder])}
 
 
+def write_shipped(name: str, folder: Path) -> None:
+    """The shipped records and the model, with nothing of this shape under any epilogue."""
+    own = shape_of(load(name).workload)
+    folder.mkdir()
+    write_log(
+        folder / "cuda-others.jsonl",
+        (entry.record for entry in read_logs([SHIPPED]) if shape_of(entry.record.input.workload) != own),
+    )
+    if load(name).device == DEVICE:
+        train([trial for trial in trials() if shape_of(trial.workload) != own], folder)
+
+
+def shape_of(workload: str) -> str:
+    return re.sub(r",(bias|act|residual|post|weight)=\w+", "", workload)
+
+
+def ship(folder: Path | None) -> None:
+    os.environ["AUTOTUNE_SHIPPED_LOGS"] = str(folder or "")
+
+
+def untuned(name: str, others: Path) -> dict[str, float]:
+    """The fallbacks' speed, in per cent of the best's. They keep to the values that the space has."""
+    recorded, best = load(name), min(load(name).seconds.values())
+    ship(others.with_name("shipped"))
+    chosen = {"untuned": fallback(recorded.space).candidate, "default": recorded.space.default}
+    return {f"% of best, {how}": 100 * best / recorded.seconds[each.key[1]] for how, each in chosen.items()}
+
+
 def search(name: str, mode: str, seed: int, others: Path) -> list[float]:
     """The time of each trial."""
     recorded = load(name)
+    ship(others.with_name("shipped") if mode != "bare" else None)
     warm_start = [others] if mode == "warm" else []
     options = Options(TRIALS[mode], seed, schedules=[recorded.schedule], knobs=recorded.allowed, warm_start=warm_start)
     with tempfile.TemporaryDirectory() as folder:
@@ -87,15 +106,20 @@ def pairs_in_order(predicted: np.ndarray, measured: np.ndarray) -> float:
 
 
 def held_out_accuracy(name: str, others: Path) -> dict[str, float]:
-    """Of the model that a warm start fits before it has seen one trial of this workload, and of the estimate."""
+    """Of the shipped model and a warm start's, neither of which has seen this workload, and of the estimate."""
     recorded = load(name)
+    ship(others.with_name("shipped"))
     session = ReplaySession(
         ReplayMeasurer(recorded), LogWriter(others.with_suffix(".log")), Options(0, warm_start=[others])
     )
     session.run({recorded.space.task: 1})
-    session.model.fit()
+    session.learner.model.fit()
     plans, measured = [each.plan for each, _ in configs(name)], np.array([time for _, time in configs(name)])
-    guesses = {"model": session.model.predict(plans), "roofline": [plan.estimated_seconds for plan in plans]}
+    guesses = {
+        "cold": CostModel(0, shipped_prior(recorded.device)).predict(plans),
+        "warm": session.learner.model.predict(plans),
+        "roofline": [plan.estimated_seconds for plan in plans],
+    }
     parts = {"pairs": measured > 0, "fastest quarter": measured <= np.quantile(measured, 0.25)}
     return {
         f"{part}, {whose}": 100 * pairs_in_order(np.array(guess)[chosen], measured[chosen])
@@ -110,8 +134,9 @@ def judge(name: str, seeds: int) -> tuple[dict[str, float], dict[str, list[list[
     with tempfile.TemporaryDirectory() as folder:
         (others := Path(folder, "others")).mkdir()
         write_other_shapes(name, others)
+        write_shipped(name, others.with_name("shipped"))
         runs = {mode: [search(name, mode, seed, others) for seed in range(seeds)] for mode in TRIALS}
-        figures = {"configs": len(configs(name))} | held_out_accuracy(name, others)
+        figures = {"configs": len(configs(name))} | held_out_accuracy(name, others) | untuned(name, others)
     runs["roofline"] = [[time for _, time in sorted(configs(name), key=lambda pair: pair[0].plan.estimated_seconds)]]
     runs["random"] = [random_search(name, seed, CLOSE * best) for seed in range(seeds)]
     curves = {mode: [[t / best for t in itertools.accumulate(run, min)] for run in own] for mode, own in runs.items()}

@@ -62,7 +62,7 @@ rows = [f"{op}:rows=8192,columns=1024,dtype=float16" for op in ("softmax", "laye
 row_tasks = read_tasks(rows, [str(Path(__file__).parents[1] / "examples/definitions.py")])
 # A log each, so that neither side learns from the other.
 sketched = autotune.tune(
-    [pair[0] for pair in PAIRS] + row_tasks, str(target), trials, folder / "plain.log", progress=False
+    [pair[0] for pair in PAIRS] + list(row_tasks), str(target), trials, folder / "plain.log", progress=False
 )
 for result, (_, workload, template) in zip(sketched, PAIRS, strict=False):
     [tuned] = autotune.tune(workload, str(target), trials, folder / "templates.log", schedule=template, progress=False)

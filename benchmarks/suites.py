@@ -21,6 +21,17 @@ from autotune.runtime.targets import resolve
 
 WORKLOADS = Path(__file__).with_name("workloads")
 LARGE_DENSE = "dense:m=2048,n=2048,k=2048"
+ONE_TOKEN = [
+    f"dense:m=1,n={n},k={k},weight_dtype=uint4,group=128" for n, k in ((4096, 4096), (14336, 4096), (4096, 14336))
+]
+ENCODERS = [
+    "b=8,heads=12,q=197,kv=197,d=64",
+    "b=8,heads=12,q=128,kv=128,d=64",
+    "b=32,heads=12,q=384,kv=384,d=64",
+    "b=32,heads=12,q=128,kv=128,d=32",
+    "b=8,heads=8,q=600,kv=600,d=32",
+    "b=4,heads=12,q=1500,kv=1500,d=64",
+]
 
 
 class Suite(NamedTuple):
@@ -33,14 +44,16 @@ class Suite(NamedTuple):
 
 def suites(seed: int) -> dict[str, Suite]:
     files = {path.stem: [str(path)] for path in WORKLOADS.glob("*.txt")}
-    on_cuda = ("resnet50-fp16", "dense-fp16", "dense-fp32", "conv3x3-fp32", "mobile-fp16", "contiguous")
-    return {name: Suite(files[name]) for name in on_cuda} | {
+    on_cuda = ("resnet50-fp16", "dense-fp16", "dense-fp32", "conv3x3-fp32", "mobile-fp16", "contiguous", "attention")
+    return {name: Suite(files[name]) for name in (*on_cuda, "conv-transpose", "quantized")} | {
         "random-layers": Suite([str(task) for task in layers(seed)]),
         "opencl-dense": Suite([LARGE_DENSE], "opencl:gpu"),
         "opencl-dense-plain": Suite([LARGE_DENSE], "opencl:gpu", "simt", knobs={"loader": "registers"}),
         "opencl-conv3x3": Suite(files["conv3x3-fp32"], "opencl:gpu", "conv2d_nhwc"),
         "mma": Suite(files["mma"], schedule="mma", trials=48),
         "cpu": Suite(files["cpu"], "opencl:cpu"),
+        "cpu-quantized": Suite(ONE_TOKEN, "opencl:cpu", trials=16),
+        "cpu-attention": Suite([f"attention:{sizes}" for sizes in ENCODERS], "opencl:cpu", trials=48),
     }
 
 
@@ -49,7 +62,8 @@ def report(name: str, rows: list[dict]) -> None:
         print(f"{name}: not tuned yet: {', '.join(untuned)}")
         return
     for row in rows:
-        others = "".join(f", {peer} {seconds * 1e6:.1f}" for peer, seconds in row["others"].items())
+        peers = row.get("vendors", {}) | row["others"]
+        others = "".join(f", {peer} {seconds * 1e6:.1f}" for peer, seconds in peers.items() if peer != row["peer"])
         times = f"{row['tuned'] * 1e6:8.2f} us, {row['peer']} {row['peer_seconds'] * 1e6:.2f}{others}"
         print(f"  {row['ratio']:.2f} {times}  {row['schedule']}  {row['workload']}")
     summary = f"{name}: lowest {min(row['ratio'] for row in rows):.2f}"

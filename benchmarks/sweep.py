@@ -1,9 +1,10 @@
 """Checks random pairs of workload and legal config. Any failure is a fault of the generator.
 
-Usage: python benchmarks/sweep.py TARGET [--pairs 2000] [--time-budget 30m] [--seed S] [--as-gpu]
+Usage: python benchmarks/sweep.py TARGET [--pairs 2000] [--time-budget 30m] [--seed S] [--as-gpu] [--ranges] [--emulate]
 
 Each workload gets its default config, its `nearest` one, and random ones of all its schedules in turn. With a TARGET
-such as sm_86 the kernels are only compiled, for a card of that generation. The exit status is 1 after any failure.
+such as sm_86 the kernels are only compiled, for a card of that generation, or with --emulate run on the CPU by
+tests/cuda_emulator. The exit status is 1 after any failure.
 """
 
 import argparse
@@ -12,6 +13,8 @@ import json
 import multiprocessing
 import os
 import random
+import runpy
+import shutil
 import signal
 import sys
 import time
@@ -23,15 +26,17 @@ from contextlib import ExitStack, closing, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from multiprocessing.pool import Pool
+from pathlib import Path
 
-from random_workloads import KINDS, random_workload
+from random_workloads import KINDS, random_workload, within_ranges
 
+from autotune.dispatch.nearest import nearest
 from autotune.jobs.logged_devices import describe_logged
 from autotune.logs.hub import shipped_logs
 from autotune.logs.record import Target
-from autotune.measure.local import LocalMeasurer, usable_cores
+from autotune.measure.local import LocalMeasurer
 from autotune.measure.protocol import Measurement, Problem
-from autotune.ops.nearest import nearest
+from autotune.runtime.base import usable_cores
 from autotune.runtime.targets import resolve
 from autotune.schedule.space import Candidate, Space
 from autotune.search.problems import random_problem
@@ -51,6 +56,11 @@ CARDS = {
 }
 # What --as-gpu poses as, from a phone's GPU to a desktop's: compute units, threads a block, KB of shared memory.
 OPENCL_GPUS = ((2, 64, 16), (4, 128, 16), (8, 256, 32), (24, 256, 64), (40, 1024, 48))
+_TESTS = Path(__file__).resolve().parents[1] / "tests"
+_DRAWN = runpy.run_path(str(_TESTS / "random_definitions.py"))
+DEFINITIONS = {"definition": _DRAWN["drawn"], "typed": _DRAWN["drawn_typed"]}
+WEIGHTS = KINDS | {"definition": 2, "typed": 5}
+EMULATED_UNITS = (2, 3, 8)  # so few that a small workload has several tiles for each
 LEAST_CONFIGS = 6  # random ones, for a workload with fewer schedules
 LARGE_SHARE = 0.25  # of the workloads, on a GPU
 SLOWEST_SECONDS = 0.02  # by the estimate: a slower config would hold up the device and show no more
@@ -84,7 +94,7 @@ def as_gpu(device: DeviceInfo, rng: random.Random) -> DeviceInfo:
 
 def candidates(space: Space, rng: random.Random) -> Iterator[tuple[str, Candidate]]:
     yield "default", space.default
-    if adapted := nearest(space, [shipped_logs(space.device)]):
+    if adapted := not space.task.ranges and nearest(space, [shipped_logs(space.device)]):
         yield "nearest", adapted.candidate
     schedules = rng.sample(space.schedules, len(space.schedules))
     for schedule in itertools.islice(itertools.cycle(schedules), max(len(schedules), LEAST_CONFIGS)):
@@ -106,23 +116,40 @@ def compiled(program: Program, device: DeviceInfo) -> Measurement:
     return Measurement("ok")
 
 
+def emulated(program: Program, problem: Problem) -> Measurement:
+    from cuda_emulator import complaint
+
+    message = complaint(program, problem)
+    return Measurement("wrong_result", message=message) if message else Measurement("ok")
+
+
 def make_case(number: int, device: DeviceInfo, options: argparse.Namespace) -> Case:
     rng = random.Random(f"{options.seed} {number}")
-    is_large = not device.is_cpu and rng.random() < LARGE_SHARE
-    task = random_workload(rng, is_large, rng.choice(options.kind) if options.kind else None)
+    is_large = not (device.is_cpu or options.emulate) and rng.random() < LARGE_SHARE
+    kind = rng.choice(options.kind) if options.kind else rng.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
+    task = DEFINITIONS[kind](rng.randrange(10**6)) if kind in DEFINITIONS else random_workload(rng, is_large, kind)
     device = as_gpu(device, rng) if options.as_gpu else device
-    case = Case(str(task), "bytes" if task.op == "contiguous" else task.values.get("precision") or task.dtype, device)
+    if options.emulate:
+        device = replace(device, name=f"{device.name}({(units := rng.choice(EMULATED_UNITS))})", compute_units=units)
+    is_run = options.emulate or options.target not in CARDS
+    problem = random_problem(task.definition, options.seed) if is_run else None
+    dtype = task.values.get("precision") or task.definition.output.dtype
+    case = Case(str(task), "typed" if kind == "typed" else "bytes" if task.op == "contiguous" else dtype, device)
     try:
-        for origin, candidate in {c.key: (o, c) for o, c in [*candidates(Space(task, device), rng)][::-1]}.values():
+        space = Space(within_ranges(task, rng) if options.ranges else task, device)
+        case.workload = space.task.title
+        if kind == "spelled":  # its unfused sketches are many, and hold nothing that other kinds lack
+            sound = [each for each in space.schedules if each.may_be_default]
+            space.schedules = rng.sample(sound, min(len(sound), LEAST_CONFIGS))
+        for origin, candidate in {c.key: (o, c) for o, c in [*candidates(space, rng)][::-1]}.values():
             case.pairs.append(pair := Pair(origin, candidate.schedule.name, candidate.knobs))
-            pair.program = candidate.plan.program()
+            pair.program = candidate.plan.program().at(space.task.point or {})
             if options.target in CARDS:
-                pair.result = compiled(pair.program, device)
+                pair.result = emulated(pair.program, problem) if problem else compiled(pair.program, device)
     except Exception:
         case.pairs = case.pairs or [Pair("default", "none", {})]
         case.pairs[-1].result = Measurement("compile_error", message=traceback.format_exc(-3))
     if options.target not in CARDS:
-        problem = random_problem(task.definition, options.seed)
         inputs = {name: bytes(data) for name, data in problem.inputs.items()}
         case.problem = replace(problem, inputs=inputs, expected=bytes(problem.expected))
     return case
@@ -214,8 +241,14 @@ def main() -> int:
     parser.add_argument("--time-budget", default="30m")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--as-gpu", action="store_true", help="give an OpenCL device the kernels of smaller GPUs")
-    parser.add_argument("--kind", action="append", choices=KINDS, help="draw only these workloads")
+    parser.add_argument("--ranges", action="store_true", help="run kernels that take the sizes at run time")
+    parser.add_argument("--kind", action="append", choices=WEIGHTS, help="draw only these workloads")
+    parser.add_argument("--emulate", action="store_true", help="run the kernels of a TARGET such as sm_90 on the CPU")
     options, tally, start = parser.parse_args(), Tally(), time.monotonic()
+    if options.emulate:
+        if options.target not in CARDS or not shutil.which("g++"):
+            parser.error(f"--emulate needs g++, and one of {', '.join(CARDS)}")
+        sys.path.append(str(_TESTS))  # the processes that make cases inherit it
     for ending in (signal.SIGTERM, signal.SIGALRM):
         signal.signal(ending, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_REAL, parse_seconds("time budget", options.time_budget))

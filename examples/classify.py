@@ -62,7 +62,7 @@ with autotune.apply_best("resnet18.log"), torch.no_grad():
     scores = {
         "PyTorch": model(x),
         "load_model": autotune.load_model("resnet18.onnx")(x)[0],
-        "torch.compile": torch.compile(model, backend="autotune", options={"inductor": False})(x),
+        "torch.compile": torch.compile(model, backend="autotune", options={"inductor": False, "freeze": True})(x),
     }
 top = {name: each[0].topk(5).indices.tolist() for name, each in scores.items()}
 for index in top["load_model"]:

@@ -96,6 +96,49 @@ def attention_scores(heads: int, tokens: int, width: int, dtype: str = "float32"
     return compute((heads, tokens, tokens), lambda h, i, j: where(j <= i, dots[h, i, j] / math.sqrt(width), -math.inf))
 
 
+def attend(heads, tokens, width, dtype, modified):
+    """`modified(score, head, query, key)` is any element-wise function. All of this becomes one kernel."""
+    q, k, v = (tensor(name, (heads, tokens, width), dtype) for name in "qkv")
+    d, r = axis(width), axis(tokens)
+    dots = compute((heads, tokens, tokens), lambda h, i, j: autotune.sum(q[h, i, d] * k[h, j, d], d))
+    scores = compute(dots.shape, lambda h, i, j: modified(dots[h, i, j] / math.sqrt(width), h, i, j))
+    top = compute((heads, tokens), lambda h, i: autotune.max(scores[h, i, r], r))
+    grown = compute(dots.shape, lambda h, i, j: autotune.exp(scores[h, i, j] - top[h, i]))
+    total = compute((heads, tokens), lambda h, i: autotune.sum(grown[h, i, r], r))
+    return compute(q.shape, lambda h, i, e: autotune.sum(grown[h, i, r] * v[h, r, e], r) / total[h, i])
+
+
+@autotune.workload
+def window_attention(heads: int, tokens: int, width: int, window: int, dtype: str = "float32"):
+    return attend(heads, tokens, width, dtype, lambda s, h, i, j: where((j <= i) & (i - j < window), s, -math.inf))
+
+
+@autotune.workload
+def capped_attention(heads: int, tokens: int, width: int, cap: float = 50.0, dtype: str = "float32"):
+    return attend(heads, tokens, width, dtype, lambda s, h, i, j: cap * autotune.tanh(s / cap))
+
+
+@autotune.workload
+def alibi_attention(heads: int, tokens: int, width: int, dtype: str = "float32"):
+    def sloped(s, h, i, j):
+        return where(j <= i, s - 2 ** (-8 * (h + 1) / heads) * (i - j), -math.inf)
+
+    return attend(heads, tokens, width, dtype, sloped)
+
+
+@autotune.workload
+def embedding(tokens: int, vocabulary: int, width: int, dtype: str = "float32"):
+    ids, rows = tensor("ids", tokens, "int64"), tensor("rows", (vocabulary, width), dtype)
+    return compute((tokens, width), lambda i, j: rows[ids[i], j])
+
+
+@autotune.workload
+def masked_argmax(rows: int, columns: int, dtype: str = "float32"):
+    scores, allowed = tensor("scores", (rows, columns), dtype), tensor("allowed", (rows, columns), "bool")
+    r = axis(columns)
+    return compute(rows, lambda i: autotune.argmax(where(allowed[i, r], scores[i, r], -math.inf), r))
+
+
 def numpy_conv_transpose(x, w):
     y = np.zeros((1, 11, 11, 6))
     for r, s in np.ndindex(3, 3):
@@ -106,6 +149,15 @@ def numpy_conv_transpose(x, w):
 def numpy_max_pool(x):
     padded = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=-np.inf)
     return sliding_window_view(padded, (3, 3), (1, 2))[:, ::2, ::2].max((4, 5))
+
+
+def numpy_attention(modified):
+    def attention(q, k, v):
+        scores = q @ k.swapaxes(1, 2) / math.sqrt(q.shape[2])
+        grown = np.exp(modified(scores, *np.indices(scores.shape)))
+        return grown @ v / grown.sum(2, keepdims=True)
+
+    return attention
 
 
 CHECKS = {
@@ -122,6 +174,15 @@ CHECKS = {
         "ncijrs,ocrs->noij", sliding_window_view(x, (3, 3), (2, 3)), w
     ),
     "attention_scores:heads=2,tokens=33,width=16": lambda q, k: np.where(np.tri(33), q @ k.swapaxes(1, 2) / 4, -np.inf),
+    "window_attention:heads=2,tokens=70,width=16,window=9": numpy_attention(
+        lambda s, h, i, j: np.where((j <= i) & (i - j < 9), s, -np.inf)
+    ),
+    "capped_attention:heads=2,tokens=33,width=16,cap=0.5": numpy_attention(lambda s, *_: np.tanh(2 * s) / 2),
+    "alibi_attention:heads=4,tokens=33,width=16": numpy_attention(
+        lambda s, h, i, j: np.where(j <= i, s - (i - j) / 4 ** (h + 1), -np.inf)
+    ),
+    "embedding:tokens=45,vocabulary=300,width=72": lambda ids, rows: rows[ids.astype(int)],
+    "masked_argmax:rows=9,columns=1000": lambda scores, allowed: np.where(allowed, scores, -np.inf).argmax(1),
 }
 
 if __name__ == "__main__":

@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterator
 
-from autotune.codegen.map import Map
+from autotune.codegen.kernels.map import Map
 from autotune.codegen.plan import Stage
 from autotune.language.expr import Access, Tensor
 from autotune.language.linear import linear
-from autotune.language.task import Task
+from autotune.operators.task import Task
 from autotune.schedule.cores.common import block_sizes
 from autotune.schedule.knobs import Config, Knobs, covering
 from autotune.schedule.registry import Schedule

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from autotune.codegen.contraction.problem import Contraction
-from autotune.codegen.map import Map, plain_map
+from autotune.codegen.kernels.gemm.problem import Contraction
+from autotune.codegen.kernels.gemm.quantized import as_stored, with_float_input
+from autotune.codegen.kernels.map import Map, plain_map
 from autotune.codegen.plan import Stage
-from autotune.language.expr import Tensor, compute, substitute, total
-from autotune.language.task import Task
+from autotune.language.expr import Axis, Expr, Tensor, compute, substitute, total
+from autotune.operators.quantization import EIGHT_BITS
+from autotune.operators.task import Task
 from autotune.schedule.cores.common import VECTORS, Setting, block_sizes
 from autotune.schedule.knobs import Config, Knobs, covering
 from autotune.schedule.registry import Schedule
@@ -19,25 +21,38 @@ from autotune.spec.integers import power_of_two_in
 
 
 @lru_cache(maxsize=64)
-def _with_channels_last(output: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
-    """The weights with output channels innermost, and the output that reads them so."""
-    problem = Contraction.of(output)
-    w, window, channels = problem.b.tensor, problem.sum.axes, output.axes[-2:]
-    turned = compute("w_turned", w.shape[2:] + w.shape[:2], dtype, lambda *axes: w[axes[3:] + axes[:3]])
+def _with_channels_last(task: Task, is_cpu: bool) -> tuple[list[Tensor], Tensor]:
+    """What comes first, ending in the weights with output channels innermost, and the output that reads them so.
+
+    These few weights are kept decoded.
+    """
+    problem = Contraction.of(task.definition.output)
+    if (dtype := problem.b.dtype) in EIGHT_BITS:
+        problem = as_stored(task)
+    else:
+        problem, dtype = with_float_input(problem, dtype), "float32" if is_cpu or task.weight_dtype else dtype
+    output, w, window = problem.output, problem.b.tensor, problem.sum.axes
+
+    def weight(*axes: Axis) -> Expr:
+        at = axes[3:] + axes[:3]
+        return w[at] if w.body is None else substitute(w.body, dict(zip(w.axes, at, strict=True)))
+
+    permuted = compute("w_turned", w.shape[2:] + w.shape[:2], dtype, weight)
     assert output.body is not None
-    product = total(problem.a.access * turned[window + channels], *window)
-    return turned, replace(output, body=substitute(output.body, {problem.sum: product}))
+    product = total(problem.a.access * permuted[window + output.axes[-2:]], *window)
+    first = [*(each for each, _ in problem.packed), permuted]
+    return first, replace(output, body=substitute(output.body, {problem.sum: product}))
 
 
 def _stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:
-    turned, output = _with_channels_last(task.definition.output, "float32" if device.is_cpu else task.dtype)
+    first, output = _with_channels_last(task, device.is_cpu)
     _, height, width, groups, per_group = output.shape
     vector = knobs.choice("vector", covering(VECTORS, per_group if per_group > 1 else groups))
     channels = (knobs.choice("tile_groups", covering((1, 2, 4), groups)), vector) if per_group > 1 else (vector, 1)
     tile_h = knobs.choice("tile_h", covering((1, 2, 4), height))
     tile_w = knobs.choice("tile_w", covering((1, 2, 3, 4, 7, 8), width))
     knobs.require(
-        tile_h * tile_w * channels[0] * channels[1] <= (256 if device.is_cpu else 96), "too many sums a thread"
+        tile_h * tile_w * channels[0] * channels[1] <= (256 if device.is_cpu else 96), "too many accumulators a thread"
     )
     may_halve = vector > 1 and Setting(Contraction.of(output), device, task.precision).half_sums
     window = Map(
@@ -48,7 +63,7 @@ def _stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:
         rolled_axes=knobs.choice("rolled_axes", (0, 1, 2, 3)),
         half_sums=knobs.choice("half_sums", (False, True) if may_halve else (False,)),
     )
-    return [plain_map(turned, device), window]
+    return [*(plain_map(each, device) for each in first), window.bounded(device)]
 
 
 def _suggest(task: Task, device: DeviceInfo) -> Iterator[Config]:

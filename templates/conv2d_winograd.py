@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 
-from autotune.codegen.contraction.problem import Contraction
-from autotune.codegen.map import Map
+from autotune.codegen.kernels.gemm.problem import Contraction
+from autotune.codegen.kernels.map import Map
 from autotune.codegen.plan import Stage
-from autotune.language import winograd
 from autotune.language.expr import Tensor
-from autotune.language.task import Task
+from autotune.operators import winograd
+from autotune.operators.quantization import is_quantized
+from autotune.operators.task import Task
 from autotune.schedule.cores import CPU, MMA, SIMT, WGMMA, Core
 from autotune.schedule.cores.common import Setting, block_sizes
 from autotune.schedule.knobs import Config, Knobs, covering
@@ -45,6 +46,7 @@ def _transform(tensor: Tensor, unrolled: dict[int, int], vector: int, threads: i
 def _schedule(core: Core) -> Schedule:
     def applies(task: Task, device: DeviceInfo) -> bool:
         is_plain = (task.kernel, task.stride, task.dilation, task.groups) == ((3, 3), (1, 1), (1, 1), 1)
+        is_plain = is_plain and not is_quantized(task.values)
         return is_plain and bool(_accurate_tiles(task, core)) and core.applies(_setting(task, device, core, 2))
 
     def stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:

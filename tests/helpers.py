@@ -47,6 +47,14 @@ DEPTHWISE = [
     "conv2d:n=1,h=10,w=10,ci=12,co=24,kernel=3,dilation=2,pad=2,groups=12,bias=true",
     "conv2d:n=1,h=9,w=10,ci=20,co=20,kernel=3x2,pad=1,groups=5,act=silu",
 ]
+TRANSPOSED = [
+    "conv2d_transpose:n=2,h=9,w=11,ci=16,co=24,kernel=2,stride=2,bias=true,act=relu",
+    "conv2d_transpose:n=3,h=13,w=10,ci=72,co=40,kernel=4,stride=2,pad=1,weight=constant,bias=true,residual=add",
+    "conv2d_transpose:n=2,h=7,w=6,ci=64,co=48,kernel=3,stride=2,pad=1,output_pad=1,groups=2,bias=true,residual=mul",
+    "conv2d_transpose:n=1,h=3,w=4,ci=5,co=3,kernel=3x1,stride=4x2,dilation=2,pad=0x1x2x0,output_pad=1x0,bias=true",
+    "conv2d_transpose:n=1,h=1,w=150,ci=8,co=9,kernel=1x7,stride=1x3,dilation=2,pad=0x5",
+    "conv2d_transpose:n=2,h=1,w=70,ci=32,co=16,kernel=1x16,stride=1x8,pad=0x4,bias=true",
+]
 COPIES = [
     "contiguous:shape=5x12x20x8,perm=0x3x1x2",
     "contiguous:shape=7x33x9,perm=2x1x0,dtype=float16",
@@ -84,10 +92,13 @@ def random_configs(workload, device, pattern, count, **fixed):
     return space_of(workload, device, pattern, **fixed).sample(random.Random(f"{workload} {pattern}"), count, 3000)
 
 
-def failures(candidates, target):
-    """Runs each through the measurer's whole check, and describes those that do not pass."""
+def failures(candidates, target, fixed=None):
+    """Runs each through the measurer's whole check, and describes those that do not pass.
+
+    Those of a range are checked against the `fixed` definition at their point.
+    """
     assert candidates
-    problems = {definition: random_problem(definition, 0) for definition in {c.plan.definition for c in candidates}}
+    problems = {each: random_problem(fixed or each, 0) for each in {c.plan.definition for c in candidates}}
     with closing(LocalMeasurer(resolve(target), timeout=20, compile_timeout=120)) as measurer:
         futures = [measurer.submit(problems[c.plan.definition], [c.plan.program()])[0] for c in candidates]
         results = [future.result() for future in futures]

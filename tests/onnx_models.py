@@ -1,6 +1,7 @@
 """Small ONNX models, written in a few lines each."""
 
 import numpy as np
+import onnx.parser
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
@@ -49,14 +50,21 @@ class Model:
         return helper.make_model(graph, opset_imports=opsets, ir_version=9)
 
 
+def parsed(opset, text, **constants):
+    """From ONNX's own text form: a graph's signature and body, and any functions after it."""
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}, "local" : 1]> net {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), name) for name, v in constants.items())
+    return model
+
+
 def by_onnx_runtime(model, *inputs):
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     return session.run(None, {each.name: x for each, x in zip(session.get_inputs(), inputs, strict=True)})
 
 
-def by_the_definitions(model, inputs):
+def by_the_definitions(model, inputs, dtype=None):
     """Each task by its NumPy reference, which takes no compiling."""
-    reading = read_model(model)
+    reading = read_model(model, dtype=dtype)
     reading.require_complete()
     fuse(reading.graph)
     steps = lower(reading.graph)

@@ -1,6 +1,7 @@
 // Stands in for the CUDA runtime under the linker's --wrap, and prints each call that a launcher makes as JSON.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,9 +16,23 @@ cudaError_t __wrap_cudaMemcpy(void* to, const void* from, size_t bytes, int kind
 cudaError_t __wrap_cudaStreamCreate(cudaStream_t* stream) { return *stream = (cudaStream_t)7, 0; }
 cudaError_t __wrap_cudaStreamSynchronize(cudaStream_t stream) { return 0; }
 
+cudaError_t __wrap_cudaFree(void* memory) { return memset(memory, 0xff, malloc_usable_size(memory)), 0; }
+cudaError_t __wrap_cudaMemcpyAsync(void* to, const void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
+
+// The launches of a graph are printed once, as they are captured.
+cudaError_t __wrap_cudaStreamBeginCapture() { return 0; }
+cudaError_t __wrap_cudaStreamEndCapture() { return 0; }
+cudaError_t __wrap_cudaGraphInstantiate() { return 0; }
+cudaError_t __wrap_cudaGraphLaunch() { return 0; }
+cudaError_t __wrap_cudaEventCreate() { return 0; }
+cudaError_t __wrap_cudaEventRecord() { return 0; }
+cudaError_t __wrap_cudaEventElapsedTime(float* milliseconds) { return *milliseconds = 0, 0; }
+
 cudaError_t __wrap_cudaFuncSetAttribute(const void* kernel, int attribute, int value) {
   return printf("[\"shared\", %d]\n", value), attribute != cudaFuncAttributeMaxDynamicSharedMemorySize;
 }
+
+extern const unsigned scalar_places[][2];  // for each launch, the first argument that is a scalar, and their count
 
 cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** arguments) {
   unsigned cluster = 1, is_dependent = 0;
@@ -26,8 +41,17 @@ cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const v
     if (each->id == cudaLaunchAttributeProgrammaticStreamSerialization)
       is_dependent = each->val.programmaticStreamSerializationAllowed;
   }
-  printf("[\"launch\", %u, %u, %zu, %u, %u]\n", config->gridDim.x, config->blockDim.x, config->dynamicSmemBytes, cluster,
+  printf("[\"launch\", %u, %u, %zu, %u, %u", config->gridDim.x, config->blockDim.x, config->dynamicSmemBytes, cluster,
          is_dependent);
+  static unsigned launches;
+  const unsigned* place = scalar_places[launches++];
+  for (unsigned i = 0; i < place[1]; ++i) printf(", %lld", *(long long*)arguments[place[0] + i]);
+  puts("]");
+#ifdef WITH_MEMORY  // the kernel, and each pointer with the word that it points to. A tensor map starts with its address
+  printf("[\"memory\", %zu", (size_t)kernel);
+  for (unsigned i = 0; i < place[0]; ++i) printf(", [%zu, %zu]", *(size_t*)arguments[i], **(size_t**)arguments[i]);
+  puts("]");
+#endif
   return config->stream != (cudaStream_t)7;
 }
 
@@ -36,6 +60,7 @@ static CUresult tiled(CUtensorMap* map, int type, cuuint32_t rank, void* address
                       int swizzle) {
   printf("[\"tiled\", %d", 16 << swizzle);
   PRINT_ALL(shape, rank) PRINT_ALL(strides, rank - 1) PRINT_ALL(box, rank)
+  *(void**)map = address;
   return puts("]"), (size_t)map % 64 || (size_t)address % 16;
 }
 
@@ -46,6 +71,7 @@ static CUresult im2col(CUtensorMap* map, int type, cuuint32_t rank, void* addres
   const cuuint32_t box[] = {channels, pixels};
   PRINT_ALL(shape, rank) PRINT_ALL(strides, rank - 1) PRINT_ALL(box, 2)
   PRINT_ALL(lower, 2) PRINT_ALL(upper, 2) PRINT_ALL(steps + 1, 2)
+  *(void**)map = address;
   return puts("]"), (size_t)map % 64 || (size_t)address % 16;
 }
 

@@ -15,20 +15,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 from autotune.measure.protocol import Measurement
 from autotune.spec.device import DeviceInfo
+from autotune.spec.errors import DeviceMemoryError
 
 
 class SimulatedMeasurer:
     shares_host = False
     parallelism = 4
 
-    def __init__(self, name, seconds, stall_after):
+    def __init__(self, name, seconds, stall_after, short_after=None):
         self.device = DeviceInfo("cuda", name, 40, 1024, 48 << 10, 4 << 20, 1.5e9, 3e11, capability=75)
-        self._seconds, self._stall_after = seconds, stall_after
+        self._seconds, self._stall_after, self._short_after = seconds, stall_after, short_after
         self._numbers = itertools.count()
         self._one_at_a_time = ThreadPoolExecutor(1)
 
     def _run(self, programs):
-        if next(self._numbers) == self._stall_after:
+        if (number := next(self._numbers)) == self._short_after:
+            raise DeviceMemoryError("the worker process ran short: No space left")
+        if number == self._stall_after:
             print("stalled", flush=True)
             threading.Event().wait()
         time.sleep(self._seconds)
@@ -77,8 +80,9 @@ if __name__ == "__main__":
     parser.add_argument("--name", default="Simulated A")
     parser.add_argument("--seconds", type=float, default=0.002)
     parser.add_argument("--stall-after", type=int, help="hang in the trial that follows this many")
+    parser.add_argument("--short-after", type=int, help="run out of room in the trial that follows this many")
     options = parser.parse_args()
-    simulated = SimulatedMeasurer(options.name, options.seconds, options.stall_after)
+    simulated = SimulatedMeasurer(options.name, options.seconds, options.stall_after, options.short_after)
     if options.role == "server":
         serve(simulated, options.where)
     else:

@@ -18,15 +18,17 @@ from hypothesis import strategies as st
 from autotune import AutotuneWarning, LogError
 from autotune.cli import main
 from autotune.logs import compact as compaction
-from autotune.logs.best import LogIndex
+from autotune.logs.best import LogIndex, ranked
 from autotune.logs.compact import best_records, compact
 from autotune.logs.files import Entry, LogWriter, read_logs, write_log
+from autotune.logs.lines import line_of
 from autotune.logs.record import Config, Input, Record, Result, Target
 
 
-def record(m=1, units=132, tile=8, status="ok", seconds=1.0, confirmed=False, when=0.0, is_reversed=False):
+def record(m=1, units=132, tile=8, status="ok", seconds=1.0, confirmed=False, when=0.0, is_reversed=False, round=None):
     knobs = dict([("tile", tile), ("vector", 4)][:: -1 if is_reversed else 1])
     result = Result(status, [seconds] if status == "ok" else [], when, confirmed)
+    result.round = round or result.round
     return Record(1, Input(f"dense:m={m},n=8,k=8", Target("cuda", "H100", units)), Config("dense.simt", knobs), result)
 
 
@@ -43,7 +45,8 @@ EVENTS = st.builds(
     status=st.sampled_from(("ok", "ok", "ok", "wrong_result", "timeout")),
     seconds=st.sampled_from((1.0, 2.0, 3.0)),
     confirmed=st.booleans(),
-    when=st.sampled_from((0.0, 1.0, 2.0, 3.0)),
+    when=st.sampled_from((0.0, 1.0, 2.0, 3.0, 9.0)),
+    round=st.sampled_from((None, None, 1, 2)),
     is_reversed=st.booleans(),
 )
 
@@ -59,6 +62,34 @@ def test_it_keeps_the_rules_of_the_best_record(history):
     entries = [Entry(each, Path(), 0) for each in history]
     with best_records(entries) as found:
         assert ranks(found) == ranks(entry.record for entry in LogIndex(entries).best())
+
+
+def finals(when, times, round=None):
+    pairs = enumerate(times.items())
+    return [record(tile=t, seconds=s, confirmed=True, when=when + n / 1000, round=round) for n, (t, s) in pairs]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later"),
+    [
+        (finals(10, {1: 1.0, 2: 1.1}, round=1), finals(20, {3: 1.9, 1: 2.0}, round=2)),
+        (finals(10, {1: 1.0, 2: 1.1}, round=1), finals(10.0005, {3: 1.9, 4: 2.0}, round=2)),
+        (finals(10, {1: 1.0, 2: 1.1}), finals(20, {3: 1.9, 1: 2.0})),
+        (finals(10, {1: 1.0, 2: 1.1}), finals(10.1, {3: 1.9, 1: 2.0})),
+        (finals(10, {1: 1.0, 2: 1.1}), [record(tile=3, when=10.1), *finals(10.2, {3: 1.9, 4: 2.0})]),
+        (finals(10, {1: 1.0, 2: 1.1}), [*finals(20, {3: 1.9, 1: 2.0}), *finals(30, {3: 5.0}), *finals(40, {1: 0.5})]),
+    ],
+    ids=["marked", "two tuners", "older records", "a repeat", "a trial between", "timed alone"],
+)
+def test_the_winner_of_the_latest_comparison_stands(tmp_path, earlier, later):
+    def best(*logs):
+        return ranked(read_logs([tmp_path / log for log in logs]))[0].record.config.knobs["tile"]
+
+    for name, records in {"a": earlier, "b": later, "both": later + earlier}.items():
+        write_log(tmp_path / name, records)
+        compact([tmp_path / name], tmp_path / f"{name}.best")
+    assert best("both") == best("both", "both") == best("both.best") == best("b.best", "a") == 3
+    assert best("b.best", "a.best") == 3
 
 
 def test_late_revocations_uncover_a_record_that_has_left_memory(tmp_path, monkeypatch):
@@ -92,6 +123,34 @@ def test_unreadable_input_does_not_empty_the_output(tmp_path):
     (tmp_path / "layers.txt").write_text("dense:m=1,n=2,k=3")
     with pytest.warns(AutotuneWarning), pytest.raises(LogError, match="no record could be read"):
         compact([tmp_path / "layers.txt"], tmp_path / "best.log")
+    assert records_in(tmp_path / "best.log") == [record()]
+
+
+@pytest.mark.parametrize("name", ["notes.log", "notes.jsonl", "kernel.h"])
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("# tuned on Monday\n\n# try a larger batch\n", "no record can be read"),
+        ('{"version": 99, "input": {"workload": "of a later release"}}\n', "no record can be read"),
+        ("tuned on Monday\n", "other than a tuning log"),
+        (f"{line_of(record()).decode()}tuned on Monday\n", ":2: this is no record"),
+    ],
+    ids=["comments", "unreadable", "text", "text after a record"],
+)
+def test_an_output_that_is_no_log_is_left_as_it_is(tmp_path, capsys, name, text, cause):
+    write_log(log := tmp_path / "a.log", [record()])
+    (output := tmp_path / name).write_text(text)
+    for source in (log, output):
+        assert main(["best", str(source), "-o", str(output)]) == 2
+        assert cause in capsys.readouterr().err
+        assert output.read_text() == text
+
+
+@pytest.mark.parametrize("text", [b"", b"# Monday\n" + line_of(record(m=2))], ids=["empty", "log"])
+def test_an_empty_output_or_a_log_is_replaced(tmp_path, text):
+    write_log(tmp_path / "a.log", [record()])
+    (tmp_path / "best.log").write_bytes(text)
+    assert compact([tmp_path / "a.log"], tmp_path / "best.log") == 1
     assert records_in(tmp_path / "best.log") == [record()]
 
 
@@ -129,8 +188,8 @@ TUNER = """if True:
     import sys
     from pathlib import Path
     from autotune.logs.files import LogWriter
-    from autotune.search.replay import RecordedSpace, ReplayMeasurer, ReplaySession
-    from autotune.search.session import Options
+    from replay import RecordedSpace, ReplayMeasurer, ReplaySession
+    from autotune.search.options import Options
 
     class Reporting(LogWriter):
         def append(self, record):
@@ -147,7 +206,8 @@ def test_killing_a_tuner_loses_no_finished_record(tmp_path):
     rng, log, finished = random.Random(0), tmp_path / "a.log", set()
     space = Path(__file__).parents[1] / "benchmarks/spaces/h100-dense.json.gz"
     for _ in range(3):
-        with subprocess.Popen([sys.executable, "-c", TUNER, space, log], stdout=subprocess.PIPE, text=True) as tuner:
+        command = [sys.executable, "-c", TUNER, space, log]
+        with subprocess.Popen(command, cwd=space.parents[1], stdout=subprocess.PIPE, text=True) as tuner:
             reported = tuner.stdout.readline()
             time.sleep(rng.uniform(0, 0.05))
             tuner.kill()

@@ -9,8 +9,9 @@ from helpers import DEPTHWISE, H100, NUMPY_ACTIVATIONS, PRODUCTS, WINOGRAD, asse
 
 from autotune import Task
 from autotune.jobs.cpu_peers import onnx_result
-from autotune.language import reference, winograd
+from autotune.language import reference
 from autotune.language.reference import evaluate
+from autotune.operators import winograd
 
 
 def inputs_and_result(workload):

@@ -2,14 +2,19 @@ import asyncio
 import threading
 import warnings
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from helpers import CPU, H100, assert_right, cpu_info, normal, numpy_dense, record_of, space_of
 
 import autotune
 from autotune import AutotuneWarning, ops
+from autotune.codegen.plan import Plan
+from autotune.dispatch.untuned import untuned
+from autotune.execute.executor import executor_for
 from autotune.logs.files import write_log
-from autotune.ops import products
+from autotune.ops import families, products, repeats
+from autotune.runtime.targets import open_device, resolve
 
 WORKLOAD = "dense:m=24,n=48,k=32"
 pytestmark = pytest.mark.filterwarnings("ignore:.*is not tuned:autotune.AutotuneWarning")
@@ -73,7 +78,8 @@ def test_operators_follow_the_logs_at_each_call_and_build_binds_once(logs, confi
         with autotune.apply_best(log):
             assert_right(ops.dense(x, w, target=CPU), numpy_dense(x, w))
             kernel = autotune.build(WORKLOAD, CPU)
-        assert list(products._calls.values())[-1].runner._program == candidate.plan.program()
+        expected = executor_for(open_device(resolve(CPU)), candidate.plan.program())
+        assert list(products._calls.values())[-1].executor is expected
         assert kernel.choice.knobs == candidate.knobs
         assert_right(kernel(x, w), numpy_dense(x, w))
 
@@ -145,14 +151,18 @@ def test_one_warning_for_each_untuned_workload():
     assert {each.filename for each in caught} == {__file__}
 
 
-def test_a_thousand_shapes_are_summed_up_and_forgotten(monkeypatch):
-    monkeypatch.setattr(products, "runner_for", lambda device, program: None)  # choosing is the point, not compiling
+def test_many_shapes_are_summed_up_and_forgotten(monkeypatch):
+    monkeypatch.setattr(Plan, "program", lambda plan: None)  # choosing is the point, not compiling
+    monkeypatch.setattr(families, "executor_for", lambda device, program: SimpleNamespace(run=lambda *_: None))
+    monkeypatch.setattr(products, "_calls", {})
+    monkeypatch.setattr(products, "_forms", {})
+    monkeypatch.setattr(repeats, "_MOST_CALLS", 64)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        for m in range(1, 1001):
-            given = (normal(m, 1), normal(1, 1), None, None, None)
-            products.remember(
-                products._calls, m, products._bind(products._dense_layer, (), given, (None, "add", None, None), CPU)
-            )
+        for n in range(1, 101):
+            ops.dense(normal(1, 1), normal(n, 1), target=CPU)
+        assert "100 untuned workloads" in str(caught[-1].message)
+        for n in range(101, 1001):
+            untuned.report(n, "is not tuned")
     assert len(caught) == 13
     assert "1000 untuned workloads" in str(caught[-1].message)
-    assert len(products._calls) <= 512
+    assert len(products._calls) <= 64

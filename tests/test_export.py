@@ -1,7 +1,6 @@
 """Exported kernels, launched from their files alone."""
 
 import json
-import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -12,18 +11,20 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from helpers import COPIES, CPU, H100, PRODUCTS, WINOGRAD, cpu_info, random_configs, record_of, space_of
+from recorded_launchers import driver_calls, recorder_for
 
 import autotune
 from autotune import Task
 from autotune.cli import main
+from autotune.dispatch.cover import logged_cover
 from autotune.jobs.export.bundle import name_of
 from autotune.jobs.logged_devices import describe_logged
+from autotune.logs.best import LogIndex
 from autotune.logs.files import read_logs, write_log
 from autotune.logs.record import Target
 from autotune.runtime.targets import describe, open_device, resolve
 from autotune.search.problems import random_problem
 from autotune.spec.dtypes import numpy_dtype
-from autotune.spec.program import TensorMap
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
 
@@ -41,7 +42,25 @@ KINDS = [
     (f"{CONV},weight=constant", "conv2d_winograd.simt", {"tile": 4}),
     (DENSE, "simt", {"loader": "async"}),
     (COPIES[3], "contiguous", {}),
+    ("attention:b=2,heads=4,kv_heads=2,q=70,kv=300,d=64,dtype=float16,kv_lengths=true", "wgmma", {"split_kv": 2}),
 ]
+
+# Each has its configs, with their points, and the sizes that it is called at.
+RANGED_CONV = (
+    "conv2d:n=1..3,h=4..30,w=8..24/4,ci=64,co=64,kernel=3,stride=2,pad=same,dtype=float16",
+    [({"n": 2, "h": 8, "w": 12}, "simt", {}), ({"n": 3, "h": 30, "w": 24}, "wgmma", {})],
+    [{"n": 1, "h": 4, "w": 8}, {"n": 1, "h": 9, "w": 12}, {"n": 3, "h": 30, "w": 24}],
+)
+RANGED_DENSE = (
+    "dense:m=1..700,n=264,k=520,dtype=float16,weight=constant,bias=true",
+    [({"m": 4}, "small_batch", {}), ({"m": 64}, "mma", {"split_k": 2}), ({"m": 700}, "wgmma", {"store": "tma"})],
+    [{"m": 1}, {"m": 5}, {"m": 65}, {"m": 700}],
+)
+RANGED_BATCH = (
+    "batch_matmul:b=1..3,m=1..40,n=8..64/8,k=24,weight=constant",
+    [({"b": 3, "m": 4, "n": 32}, "small_batch", {}), ({"b": 3, "m": 40, "n": 64}, "simt", {})],
+    [{"b": 2, "m": 3, "n": 8}, {"b": 1, "m": 3, "n": 40}],
+)
 
 
 @autotune.workload
@@ -80,6 +99,39 @@ def export(kinds, device, *options):
     return exported
 
 
+def export_range(workload, parts, device, *options):
+    """Its name, its description and the cover's program."""
+    task, records = Task.parse(workload), []
+    for point, pattern, fixed in parts:
+        records.append(
+            record_of(task.pointed(point), *random_configs(task.pointed(point), device, pattern, 1, **fixed))
+        )
+    write_log("best.log", records)
+    assert main(["export", workload, "--log", "best.log", "-o", "out", *options]) == 0
+    description = json.loads(Path("out", f"{name_of(task)}.json").read_text())
+    assert [each["up_to"] for each in description["config"]["cover"]] == [point for point, _, _ in parts]
+    return name_of(task), description, logged_cover(task, device, (LogIndex(read_logs(["best.log"])),)).program()
+
+
+def at(description, sizes):
+    """As a reader of version 2 would make numbers of its formulas."""
+    names = {f"size_{name}": value for name, value in sizes.items()}
+    assert names.keys() == description["sizes"].keys()
+
+    def number(value):
+        return int(eval(value, {"min": min}, names)) if isinstance(value, str) else value
+
+    def launches(step):
+        own = (each | {key: list(map(number, each[key])) for key in ("grid", "scalars")} for each in description[step])
+        return [each for each in own if each["grid"][0]]
+
+    return description | {
+        **{key: str(Task.parse(description[key]).at(sizes)) for key in description.keys() & {"workload"}},
+        "buffers": [each | {"nbytes": number(each["nbytes"])} for each in description["buffers"]],
+        **{step: launches(step) for step in ("prepare", "run")},
+    }
+
+
 def problem_of(description):
     return random_problem(Task.parse(description["workload"]).definition, 0)
 
@@ -97,16 +149,17 @@ def run_with_pyopencl(description, inputs):
     devices = (device for platform in cl.get_platforms() for device in platform.get_devices())
     context = cl.Context([next(each for each in devices if each.name.strip() == description["target"]["device"])])
     queue, memory = cl.CommandQueue(context), {}
-    for buffer in description["buffers"]:
+    for buffer in (each for each in description["buffers"] if each["nbytes"]):
         start = bytes(inputs.get(buffer["name"], b"\xff" * buffer["nbytes"]))
         memory[buffer["name"]] = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=start)
     for launch in description["prepare"] + description["run"]:
         program = cl.Program(context, Path("out", launch["file"]).read_text())
         kernel = cl.Kernel(program.build([*description["compile_options"], "-w"], cache_dir=False), launch["kernel"])
         size = [blocks * threads for blocks, threads in zip(launch["grid"], launch["block"], strict=True)]
-        kernel(queue, size, launch["block"], *(memory[name] for name in launch["arguments"]))
-    output = bytearray(memory["out"].size)
-    cl.enqueue_copy(queue, output, memory["out"])
+        scalars = map(np.int64, launch["scalars"] if description["version"] > 1 else [])
+        kernel(queue, size, launch["block"], *(memory[name] for name in launch["arguments"]), *scalars)
+    [out] = (memory[each["name"]] for each in description["buffers"] if each["role"] == "output")
+    cl.enqueue_copy(queue, output := bytearray(out.size), out)
     return bytes(output)
 
 
@@ -118,6 +171,27 @@ def test_opencl_kernels_run_from_their_json_alone():
     for name, (description, _) in exported.items():
         problem = problem_of(description)
         assert_solves(problem, run_with_pyopencl(description, problem.inputs), name)
+        assert (description["version"], "sizes" in description, "scalars" in description["run"][0]) == (1, False, False)
+
+
+def test_a_range_and_one_of_its_sizes_run_from_their_json_alone():
+    workload, parts = "dense:m=1..70,n=24,k=40,weight=constant", [({"m": 4}, "small_batch", {}), ({"m": 70}, "cpu", {})]
+    _, description, _ = export_range(workload, parts, cpu_info(), "--target", CPU)
+    assert description["sizes"] == {"size_m": {"low": 1, "high": 70, "unit": 1}}
+    assert (
+        main(["export", "dense:m=33,n=24,k=40,weight=constant", "--log", "best.log", "--name", "one", "-o", "out"]) == 0
+    )
+    one = json.loads(Path("out/one.json").read_text())
+    assert (one["version"], one["sizes"], one["config"]["origin"], one["buffers"][0]["shape"]) == (
+        2,
+        {},
+        "log",
+        [33, 40],
+    )
+    open_device(resolve(CPU))
+    for each in (one, *(at(description, {"m": m}) for m in (4, 5))):
+        problem = problem_of(each)
+        assert_solves(problem, run_with_pyopencl(each, problem.inputs), each["workload"])
 
 
 MAIN = """
@@ -150,29 +224,46 @@ int main(void) {
 """
 
 
-def calls_in_c(name, description):
+def calls_in_c(name, description, sizes):
     """Prepares, runs twice on the same scratch memory, and saves the output."""
+    numbers = "".join(f"{value}, " for value in sizes.values())
+    is_packing_sized = "size_" in str([each for each in description["buffers"] if each["role"] == "constant"])
+    refused = [
+        "".join(
+            f"{wrong if key == each else value}, "
+            for key, value in zip(description["sizes"], sizes.values(), strict=True)
+        )
+        for each, limits in description.get("sizes", {}).items()
+        for wrong in (limits["low"] - 1, limits["high"] + limits["unit"], *[limits["low"] + 1] * (limits["unit"] > 1))
+    ]
+    description, label = at(description, sizes) if sizes else description, label_of(name, sizes)
     for buffer, data in problem_of(description).inputs.items():
-        Path(f"{name}.{buffer}").write_bytes(data)
+        Path(f"{label}.{buffer}").write_bytes(data)
     buffers = description["buffers"]
     *inputs, out = [each for each in buffers if each["role"] in ("input", "constant", "output")]
     constants = "".join(f"{each['name']}, " for each in inputs if each["role"] == "constant")
     arrays = "".join(f"{each['name']}, " for each in inputs)
-    loads = "".join(f'void* {each["name"]} = load("{name}.{each["name"]}", {each["nbytes"]});' for each in inputs)
+    loads = "".join(f'void* {each["name"]} = load("{label}.{each["name"]}", {each["nbytes"]});' for each in inputs)
+    call = f"{name}_run({arrays}out, packed, scratch, "
     return f"""{{
       {loads}
       void *out = poisoned({out["nbytes"]}), *packed = poisoned({name.upper()}_PACKED_BYTES);
       void* scratch = poisoned({name.upper()}_SCRATCH_BYTES);
-      CHECK({name}_run({arrays}(char*)out + 4, packed, scratch, stream) != cudaErrorInvalidValue)
-      CHECK({name}_prepare({constants}packed, stream))
-      for (int call = 0; call < 2; ++call) CHECK({name}_run({arrays}out, packed, scratch, stream))
+      CHECK({name}_run({arrays}(char*)out + 4, packed, scratch, {numbers}stream) != cudaErrorInvalidValue)
+      {"".join(f"CHECK({call}{each}stream) != cudaErrorInvalidValue)" for each in refused)}
+      CHECK({name}_prepare({constants}packed, {numbers * is_packing_sized}stream))
+      for (int call = 0; call < 2; ++call) CHECK({call}{numbers}stream))
       CHECK(cudaStreamSynchronize(stream))
-      save("{name}.result", out, {out["nbytes"]});
+      save("{label}.result", out, {out["nbytes"]});
     }}"""
 
 
-def build_and_run(exported, *linked):
-    """One C program that calls them all. Returns what it prints."""
+def label_of(name, sizes):
+    return "_".join(map(str, [name, *sizes.values()]))
+
+
+def build_and_run(exported, calls, *linked):
+    """One C program that makes all the calls, each a name and sizes. Returns what it prints."""
 
     def run(*command):
         done = subprocess.run(command, capture_output=True, text=True)
@@ -185,34 +276,34 @@ def build_and_run(exported, *linked):
 
     with ThreadPoolExecutor() as threads:
         objects = list(threads.map(build, exported))
-    calls = "\n".join(calls_in_c(name, description) for name, (description, _) in exported.items())
+    calls = "\n".join(calls_in_c(name, exported[name][0], sizes) for name, sizes in calls)
     Path("main.c").write_text("".join(f'#include "out/{name}.h"\n' for name in exported) + MAIN.replace("CALLS", calls))
     run("nvcc", "--no-device-link", "main.c", *objects, *linked, "-o", "main")
     return run("./main")
 
 
-def driver_calls(launch):
-    yield from [["shared", launch.shared_bytes]] * bool(launch.shared_bytes)
-    for recipe in (each for each in launch.arguments if isinstance(each, TensorMap)):
-        window = vars(recipe.window).values() if recipe.window else ()
-        layout = map(list, (recipe.shape, recipe.byte_strides, recipe.box, *window))
-        yield ["im2col" if window else "tiled", max(16, recipe.swizzle_bytes), *layout]
-    yield ["launch", launch.grid[0], launch.block[0], launch.shared_bytes, launch.cluster, launch.dependent]
+def export_all(kinds, ranges, device, *options):
+    """With the calls to make."""
+    exported = export(kinds, device, *options)
+    calls = [(name, {}) for name in exported]
+    for workload, parts, sizes in ranges:
+        name, *own = export_range(workload, parts, device, *options)
+        exported[name], calls = own, calls + [(name, each) for each in sizes]
+    return exported, calls
 
 
-def check_driver_calls(kinds):
-    exported = export(kinds, ABSENT, "--device", "another")
-    recorder = Path(__file__).with_name("recorded_cuda_runtime.c")
-    wraps = [f"-Xlinker=--wrap={name}" for name in re.findall(r"__wrap_(\w+)", recorder.read_text())]
-    calls = list(map(json.loads, build_and_run(exported, recorder, *wraps).splitlines()))
-    launches = [launch for _, program in exported.values() for launch in program.prepare + 2 * program.run]
+def check_driver_calls(kinds, ranges):
+    exported, made = export_all(kinds, ranges, ABSENT, "--device", "another")
+    programs = [exported[name][1].at(sizes) for name, sizes in made]
+    launches = [launch for program in programs for launch in program.prepare + 2 * program.run]
+    calls = list(map(json.loads, build_and_run(exported, made, *recorder_for(launches)).splitlines()))
     assert calls == [call for launch in launches for call in driver_calls(launch)]
     return launches, calls
 
 
 @needs_nvcc
 def test_cuda_launchers_build_with_no_gpu_and_make_the_calls_of_their_programs():
-    launches, calls = check_driver_calls([STEM, OWN])
+    launches, calls = check_driver_calls([STEM, OWN], [RANGED_CONV])
     assert {call[0] for call in calls} == {"shared", "tiled", "im2col", "launch"}
     assert any(launch.cluster > 1 and launch.dependent for launch in launches)
 
@@ -223,10 +314,13 @@ def test_cuda_kernels_are_right_in_a_c_program():
     device = describe(resolve("cuda"))
     needs = {"wgmma": device.has_wgmma, "mma": device.has_mma}
     kinds = [kind for kind in [*KINDS, OWN] if needs.get(kind[1].rpartition(".")[2], True)]
-    exported = export(kinds, device, "--target", "cuda")
-    build_and_run(exported)
-    for name, (description, _) in exported.items():
-        assert_solves(problem_of(description), Path(f"{name}.result").read_bytes(), description["config"])
+    ranges = [RANGED_BATCH, *[RANGED_CONV, RANGED_DENSE] * device.has_wgmma]
+    exported, calls = export_all(kinds, ranges, device, "--target", "cuda")
+    build_and_run(exported, calls)
+    for name, sizes in calls:
+        description = at(exported[name][0], sizes) if sizes else exported[name][0]
+        result = Path(f"{label_of(name, sizes)}.result").read_bytes()
+        assert_solves(problem_of(description), result, (sizes, description["config"]))
 
 
 def test_nvrtc_takes_the_same_file():

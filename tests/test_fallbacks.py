@@ -21,10 +21,9 @@ from helpers import (
 
 import autotune
 from autotune import AutotuneWarning, Task, ops
+from autotune.dispatch.choice import choose
 from autotune.logs.files import write_log
 from autotune.logs.hub import hub_file
-from autotune.logs.record import Target
-from autotune.ops.dispatch import choose
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is not tuned|untuned workloads):autotune.AutotuneWarning")
 
@@ -86,11 +85,11 @@ def test_a_missing_shipped_folder_is_an_error(ship):
         chosen(HALF)
 
 
-def test_a_known_device_reads_only_its_own_file(ship, tmp_path):
-    ship(tuned(HALF))
-    hub_file(tmp_path / "shipped", Target.of(A100)).write_text("damaged")
-    with warnings.catch_warnings(action="error"):
-        assert chosen(HALF).origin == "shipped"
+def test_a_device_with_a_file_still_borrows_what_that_lacks(ship):
+    sibling = replace(H100, name="H200")
+    ship(tuned(HALF, prefetch=4), tuned("contiguous:shape=64x64,perm=1x0", sibling, None))
+    with pytest.warns(AutotuneWarning, match="on H100 with 132 compute units"):
+        assert chosen(HALF, sibling).knobs["prefetch"] == 4
 
 
 def test_the_closest_record_is_adapted_and_named(ship):
@@ -139,6 +138,14 @@ def test_an_unknown_device_or_a_slice_takes_a_hint(ship, changes):
     with pytest.warns(AutotuneWarning, match="on H100 with 132 compute units"):
         choice = chosen(HALF, replace(H100, **changes))
     assert (choice.origin, choice.knobs["prefetch"]) == ("nearest", 4)
+
+
+def test_a_sibling_card_takes_the_same_workloads_record_first(ship):
+    sibling, slow = replace(H100, name="H200"), tuned(CONV, pattern="conv2d_winograd")
+    ship(slow, tuned(f"{CONV},weight=constant", sibling, "conv2d_nhwc"))
+    choice = chosen(CONV, sibling)
+    assert (choice.origin, choice.schedule, choice.knobs) == ("nearest", slow.config.schedule, slow.config.knobs)
+    assert chosen(CONV, replace(sibling, name="A slice", compute_units=60)).schedule != slow.config.schedule
 
 
 def test_a_hint_that_is_illegal_here_is_not_used(ship):

@@ -7,8 +7,8 @@ from helpers import H100
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.codegen.cuda_printer import CudaPrinter
-from autotune.codegen.index import ALWAYS, NEVER, as_index, below, flatten, minimum, unflatten, variable
+from autotune.codegen.targets.cuda import CudaPrinter
+from autotune.spec.index import ALWAYS, NEVER, as_index, below, flatten, minimum, unflatten, variable
 
 BOUNDS = {"a": (0, 7), "b": (-2, 3), "c": (0, 3)}
 POINTS = [

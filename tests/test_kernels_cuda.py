@@ -15,6 +15,7 @@ from helpers import (
     DEPTHWISE,
     H100,
     PRODUCTS,
+    TRANSPOSED,
     WINOGRAD,
     failures,
     normal,
@@ -52,6 +53,7 @@ KINDS = [
     (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"patches": True, "persistent": True}, "tma_load_4d(&x_map"),
     (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"patches": True, "split_k": 3}, "tma_load_4d(&x_map"),
     (f"{CONV},dtype=float16", "conv2d_nhwc.wgmma", {"keep_weights": True}, "tma_load_4d(&x_map"),
+    (f"{TRANSPOSED[1]},dtype=float16", "conv2d_transpose_phases.wgmma", {"store": "wide", "patches": False}, "im2col"),
     (DENSE, "split_tf32", {"persistent": True, "tile_m": 128, "tile_n": 128}, "nearest_tf32"),
     (CONV, "split_tf32", {"split_k": 2}, "totals"),
     (f"{DENSE},dtype=float16", "mma", {}, "m16n8k16"),
@@ -248,14 +250,15 @@ def test_a_split_is_as_accurate_as_float32_and_keeps_infinities(tmp_path, target
     if not space_of(workload, device, split).schedules:
         pytest.skip(f"{device.name} has no {split} core")
     x, w = np.abs(normal(64, 16384)), np.abs(normal(64, 16384, seed=1))
-    errors = {}
-    for core in ("simt", split):
-        write_log(tmp_path / core, [record_of(workload, space_of(workload, device, core, split_k=1).default)])
-        with autotune.apply_best(tmp_path / core, strict=True):
-            kernel = autotune.build(workload, target)
-        errors[core] = np.abs(kernel(x, w) / numpy_dense(x, w) - 1).max()
-    print(errors)
-    assert errors[split] <= errors["simt"]
+    write_log(tmp_path / "a.log", [record_of(workload, space_of(workload, device, split, split_k=1).default)])
+    with autotune.apply_best(tmp_path / "a.log", strict=True):
+        kernel = autotune.build(workload, target)
+    one_by_one = np.zeros((64, 64), np.float32)
+    for left, right in zip(x.T, w.T, strict=True):
+        one_by_one += np.outer(left, right)
+    ours, plain = (np.abs(y / numpy_dense(x, w) - 1).max() for y in (kernel(x, w), one_by_one))
+    print(f"{split}: {ours:.2g}, float32 one by one: {plain:.2g}")
+    assert ours <= plain
     x[0, 5], x[1, 6], x[2, 7], w[3, 5] = np.inf, -np.inf, np.nan, 1
     got, want = kernel(x, w), numpy_dense(x, w)
     np.testing.assert_allclose(got, want, rtol=5e-5)

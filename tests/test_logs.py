@@ -10,9 +10,9 @@ import pytest
 from helpers import H100, record_of, space_of
 
 from autotune import AutotuneWarning, LogError, Task
+from autotune.dispatch.records import from_logs
 from autotune.logs.best import LogIndex, ranked
 from autotune.logs.files import Entry, LogWriter, read_logs, write_log
-from autotune.ops.dispatch import from_logs
 from autotune.spec import text
 
 WORKLOAD = "dense:m=64,n=64,k=64"
@@ -88,23 +88,58 @@ def test_new_sizes_do_not_hide_another_spelling(tmp_path, lines):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_lines_keep_their_numbers_across_blocks(tmp_path, monkeypatch, newline, encoding):
-    (tmp_path / "a.txt").write_bytes(newline.join(["one", "", "# two", "three", "four", ""]).encode(encoding))
-    for size in range(2, 12):
-        monkeypatch.setattr(text, "_BLOCK", size)
-        assert list(text.numbered_lines(tmp_path / "a.txt")) == [(1, "one"), (4, "three"), (5, "four")]
+@pytest.mark.parametrize("tail", ["", "appended as plain text"])
+def test_lines_keep_their_numbers(tmp_path, newline, encoding, tail):
+    saved = newline.join(["one", "", "# two", "three", ""]) * 2000
+    (tmp_path / "a.txt").write_bytes(saved.encode(encoding) + tail.encode())
+    expected = [each for start in range(0, 8000, 4) for each in ((start + 1, "one"), (start + 4, "three"))]
+    assert list(text.numbered_lines(tmp_path / "a.txt")) == expected + [(8001, tail)] * bool(tail)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "save",
+    [
+        json.dumps,
+        lambda records: json.dumps(records, sort_keys=True),
+        lambda records: json.dumps(records, indent=2),
+        lambda records: json.dumps(records, indent="\t", sort_keys=True),
+        lambda records: json.dumps(records).replace("}, {", "},\n{"),
+        lambda records: "[\n" + ",\n".join(map(json.dumps, records)) + "\n]",
+        lambda records: "[" + ", ".join(json.dumps(record, indent=2) for record in records) + "]",
+        lambda records: "\n".join(json.dumps(record, indent=2) for record in records),
+    ],
+)
+def test_an_array_or_pretty_printed_records_read_and_take_more(tmp_path, lines, save):
+    (path := tmp_path / "a.json").write_text(save(list(map(json.loads, lines))))
+    LogWriter(path).append(record_of(WORKLOAD, C, 4))
+    assert [entry.record.seconds for entry in read_logs([path])] == [3, 1, 2, 4]
+
+
+def test_a_bad_pretty_printed_record_is_named_by_its_first_line(tmp_path, lines):
+    good, bad = (json.dumps(json.loads(line), indent=2) for line in (lines[0], lines[1].replace('"ok"', '"fine"')))
+    with pytest.warns(AutotuneWarning) as caught:
+        assert seconds_in(tmp_path, f"{{\n{lines[2]}\n{bad}\n{good}".encode()) == [2, 3]
+    assert [re.search(r"log:(\d+): skipped", str(each.message))[1] for each in caught] == ["1", "3"]
+
+
+def test_a_hole_that_a_crash_left_is_passed_over_and_an_endless_one_refused(tmp_path, lines):
+    assert seconds_in(tmp_path, lines[0].encode() + b"\n" + bytes(2 * text.LONGEST_LINE) + lines[1].encode()) == [3, 1]
+    with pytest.raises(LogError, match="longer than the limit"):
+        list(read_logs(["/dev/zero"]))
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, lines):
     assert seconds_in(tmp_path, lines[0].ljust(text.LONGEST_LINE).encode()) == [3]
-    with pytest.raises(LogError, match=r"given.log:2: the line is longer than the limit of 1048576"):
+    with pytest.raises(LogError, match=r"given.log:2: longer than the limit of 1048576"):
         seconds_in(tmp_path, f"{lines[0]}\n{'x' * (text.LONGEST_LINE + 1)}\n".encode())
+    with pytest.raises(LogError, match="save this JSON array indented"):
+        seconds_in(tmp_path, f"[{', '.join(lines * 2000)}]".encode())
 
 
-@pytest.mark.parametrize("depth", [33, 100_000])
-def test_deep_nesting_is_skipped(tmp_path, lines, depth):
-    deep = lines[1].replace("{", '{"more": ' + "[" * depth + "]" * depth + ",", 1)
-    with pytest.warns(AutotuneWarning, match="given.log:1: skipped: nested more than 32 deep"):
+def test_deep_nesting_is_skipped(tmp_path, lines):
+    deep = lines[1].replace("{", '{"more": ' + "[" * 100_000 + "]" * 100_000 + ",", 1)
+    with pytest.warns(AutotuneWarning, match="given.log:1: skipped: nested too deep"):
         assert seconds_in(tmp_path, f"{deep}\n{lines[0]}".encode()) == [3]
 
 

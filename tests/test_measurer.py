@@ -1,6 +1,7 @@
 """Candidates that are wrong, crash or hang. Each is written by hand, for `out = x * 2` on 1000 floats."""
 
 import os
+import re
 import signal
 from contextlib import closing
 
@@ -47,7 +48,7 @@ def measure(measurer, body):
         (RIGHT + "out[-1] = 0;", "wrong_result", "wrote outside out"),
         (RIGHT + "out[500] += 0.001f;", "wrong_result", "5e-05 is allowed"),
         (RIGHT + "out[999] += 0 * x[1000];", "wrong_result", "not finite"),
-        (RIGHT + "x[3] = 7;", "wrong_result", "an error of"),
+        (RIGHT + "x[999] += 1e-6f;", "wrong_result", "wrote to its input x"),
         ("not C", "compile_error", "error"),
         ("*(volatile __global float*)8 = x[0];", "runtime_error", "ended with status"),
         ("while (1) ((volatile __global float*)out)[0] = 1;", "timeout", "no answer in 3 s"),
@@ -75,8 +76,9 @@ def test_dropping_one_step_of_the_depth_is_wrong(measurer):
     plan = space_of("dense:m=8,n=16,k=4096,bias=true", measurer.device, "cpu").default.plan
     right = plan.program()
     *others, last = right.run
-    assert "k < 4096" in last.source
-    short = Launch(last.name, last.source.replace("k < 4096", "k < 4092"), last.arguments, last.grid, last.block)
+    source, count = re.subn(r"(int k\w* = 0; k\w* <) 1024", r"\1 1023", last.source)  # in each of four chains
+    assert count
+    short = Launch(last.name, source, last.arguments, last.grid, last.block)
     [future] = measurer.submit(
         random_problem(plan.definition, 0), [Program(right.buffers, right.prepare, (*others, short))]
     )
@@ -85,8 +87,9 @@ def test_dropping_one_step_of_the_depth_is_wrong(measurer):
 
 def test_a_hung_compiler_is_replaced(tmp_path):
     os.mkfifo(tmp_path / "never.h")
-    with closing(LocalMeasurer(resolve(CPU), timeout=10, compile_timeout=6)) as measurer:
-        assert measure(measurer, f'\n#include "{tmp_path}/never.h"\n').status == "timeout"
+    with closing(LocalMeasurer(resolve(CPU), timeout=10, compile_timeout=1)) as measurer:
+        assert measure(measurer, f'\n#include "{tmp_path}/never.h"\n').message == "compiling: no answer in 1 s"
+        measurer._compile_timeout = 60
         assert measure(measurer, RIGHT).status == "ok"
 
 

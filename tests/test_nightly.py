@@ -122,6 +122,19 @@ def test_a_challenger_must_win_beyond_noise(device, standing, challenger, spread
     assert (published_program() == standing) == (verdict == "kept")
 
 
+def test_a_rows_times_agree_with_its_ratio(device, standing, capsys):
+    device.usual, device.load = lambda program: 0.5e-3, 1.1
+    night()
+    assert "| improved 2.00x | 1.1 ms | 550 " in capsys.readouterr().out
+
+
+def test_a_timeout_on_a_busy_device_revokes_nothing(device, standing):
+    before = HISTORY.read_bytes()
+    device.load, device.special[standing] = 2, "timeout"
+    assert night("--new-trials", 0)["verdict"] == "busy"
+    assert HISTORY.read_bytes() == before
+
+
 def test_a_device_that_got_faster_does_not_make_a_slower_config_win(device, standing):
     device.load = 0.25
     assert night()["verdict"] == "kept"
@@ -215,18 +228,18 @@ def test_failures_do_not_stop_other_workloads_or_jobs_and_jobs_can_be_picked(dev
     assert main(["nightly", "jobs.toml", "--job", "layer"]) == 2
 
 
-def test_sources_are_read_beside_the_jobs_file_with_only_the_keys_given(device, tmp_path, monkeypatch):
+def test_sources_are_read_beside_the_jobs_file(device, tmp_path, monkeypatch):
     write_jobs(A, more='[[job]]\nname = "net"\nsources = "n.onnx"\nshapes = "x=1x3"\ndtype = "float16"')
     monkeypatch.chdir(tmp_path.parent)
     calls = []
 
-    def count_tasks(sources, imports, **keys):
-        calls.append((Path.cwd(), sources, keys))
+    def count_tasks(sources, imports, *for_models):
+        calls.append((Path.cwd(), sources, *for_models))
         return Counter()
 
     file = read_jobs(tmp_path / "jobs.toml")
     run_night(file, file.jobs, count_tasks)
-    assert calls == [(tmp_path, [A], {}), (tmp_path, ["n.onnx"], {"shapes": ("x=1x3",), "dtype": "float16"})]
+    assert calls == [(tmp_path, [A], (), None), (tmp_path, ["n.onnx"], ("x=1x3",), "float16")]
 
 
 def test_a_budget_ends_endless_trials_and_what_they_found_is_published(device):
@@ -269,7 +282,7 @@ def test_vendor_times_are_shown_where_asked_for_and_where_there_is_time(device, 
     )
     Path("jobs.toml").write_text(Path("jobs.toml").read_text().replace("vendor = false", ""))
     assert night()["relative_speed"] == 1.5
-    assert "| 1.5 s `cuBLAS` | 1.50 |" in capsys.readouterr().out
+    assert "| 1.5 s `cuBLAS` | 1.50 | 1 s |" in capsys.readouterr().out
     assert night("--no-vendor")["vendor"] is night("--time-budget", 10)["vendor"] is None
     assert "no time was left" in jobs()[0]["note"]
 
@@ -348,3 +361,84 @@ def test_a_real_night_publishes_what_apply_best_then_runs(target):
     [record] = records("hub")
     with autotune.apply_best("hub", strict=True):
         assert autotune.explain(Task.parse(A), target).knobs == record.config.knobs
+
+
+RANGE = "dense:m=1..16,n=64,k=64"
+
+
+def hub_by_point():
+    return {record.input.at["m"]: record for record in records(HUB)}
+
+
+@pytest.fixture
+def cover(device):
+    """After a first night on a range: the hub's records."""
+    write_jobs(RANGE)
+    device.usual = lambda program: 1e-3
+    outcome = night()
+    assert (outcome["verdict"], outcome["trials"], outcome["after"]) == ("new", 4, pytest.approx(1e-3))
+    assert [each["at"]["m"] for each in outcome["points"]] == list(hub_by_point()) == [1, 4, 16]
+    return hub_by_point()
+
+
+def program_at(record, m):
+    space = space_of(Task.parse(RANGE).pointed({"m": m}), DEVICE)
+    return space.restore(record.config.schedule, record.config.knobs).plan.program()
+
+
+def test_a_range_is_kept_and_improved_point_by_point(device, cover, capsys):
+    before = HUB.read_bytes()
+    shutil.rmtree("hub-history")
+    assert (night("--new-trials", 0)["verdict"], HUB.read_bytes()) == ("kept", before)
+    device.usual, device.special = lambda program: 0.5e-3, {program_at(each, m): 1e-3 for m, each in cover.items()}
+    outcome = night("--new-trials", 24)
+    assert (outcome["verdict"], outcome["trials"]) == ("improved", 24)
+    assert outcome["standing"] / outcome["after"] == pytest.approx(2)
+    assert f"| `{RANGE}` | improved 2.00x" in capsys.readouterr().out
+    assert all(hub_by_point()[m].seconds == 0.5e-3 for m in cover)
+
+
+def test_a_range_that_is_slower_at_one_point_says_where(device, cover):
+    device.special = {program_at(cover[4], 4): 2e-3}
+    outcome = night("--new-trials", 0, status=1)
+    assert outcome["verdict"] == "slower"
+    assert outcome["note"].startswith("at 1 of 3 points, as at m=4: 2.00x its time")
+
+
+@pytest.mark.parametrize("has_time", [True, False])
+def test_a_config_that_is_wrong_at_a_ragged_size_leaves_every_point(device, cover, has_time, monkeypatch):
+    write_log(
+        HUB,
+        [
+            record_of(
+                each.input.task,
+                space_of(each.input.task, DEVICE).restore(cover[16].config.schedule, cover[16].config.knobs),
+            )
+            for each in cover.values()
+        ],
+    )
+    shutil.rmtree("hub-history")
+    device.special, judge = {program_at(cover[16], 11): "wrong_result"}, job._judge_late
+    monkeypatch.setattr(
+        job, "_judge_late", lambda s, *rest: (has_time or s.space.task.point["m"] == 16) and judge(s, *rest)
+    )
+    outcome = night("--new-trials", 0, status=1)
+    assert outcome["verdict"] == "wrong"
+    assert "at m=11: as scripted" in outcome["note"]
+    assert cover[16].config not in [record.config for record in records(HUB)]
+
+
+def test_a_ranges_vendor_time_is_the_mean_of_its_sizes(device, cover, monkeypatch):
+    def scripted(task, *_):
+        return row_of(task, "", {"tuned": 1e-3, "default": 1e-3}, [PeerTime("blas", task.point["m"] * 1e-3, True)])
+
+    monkeypatch.setattr(vendor, "bench", scripted)
+    Path("jobs.toml").write_text(Path("jobs.toml").read_text().replace("false", "true"))
+    outcome = night("--new-trials", 0)
+    assert (outcome["vendor"], outcome["relative_speed"]) == ("blas", pytest.approx((1 * 3 * 11 * 16) ** 0.25))
+
+
+def test_the_history_recalls_every_point_of_a_range(cover):
+    write_log(HISTORY, [cover[1], *[cover[16]] * 500])
+    recalled = Counter(entry.record.input.at["m"] for entry in History(HISTORY.parent, DEVICE).recall()[RANGE])
+    assert recalled[1] == 1 < recalled[16] <= 80

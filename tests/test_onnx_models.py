@@ -2,19 +2,26 @@
 
 import json
 import shlex
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pyopencl as cl
 import pyopencl.array
 import pytest
-from helpers import CPU, assert_right, normal
+from helpers import CPU, assert_right, cpu_info, normal, record_of, space_of
 from onnx_models import MODELS, Model, by_onnx_runtime, by_the_definitions, resnet, segmenter
 
 import autotune
 from autotune.cli import main
-from autotune.networks.memory import assign_slots
+from autotune.execute.slots import assign_slots
+from autotune.logs.files import write_log
+from autotune.networks.fusion import fuse
+from autotune.networks.lowering import lower
+from autotune.networks.onnx import read_model
+from autotune.networks.patterns.logged import logged_apart
 from autotune.networks.tasks import model_tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
@@ -30,7 +37,7 @@ def check(model, target=CPU, **options):
     return network
 
 
-def tails(model, **options):
+def epilogues(model, **options):
     counts = model_tasks(model, **options).counts
     return [(t.bias, t.act, t.residual, t.post) for t in counts.elements() if t.op in ("conv2d", "dense")]
 
@@ -62,6 +69,8 @@ def test_the_commands_then_the_tuned_model(tmp_path, capsys):
     x = normal(2, 4, 6, 6)
     for network in (untuned, tuned):
         assert_right(network(image=x)[0], *by_onnx_runtime(onnx.load(path), x))
+    with autotune.apply_best(log, strict=True), pytest.warns(autotune.AutotuneWarning, match="loaded before"):
+        untuned(x)
     capsys.readouterr()
     assert main(["tasks", str(path), "--shape", "2,4,6,6"]) == 0
     assert capsys.readouterr().out.split() == list(map(str, tuned.tasks))
@@ -81,8 +90,19 @@ def test_tasks_are_fused_counted_and_constant():
         *[("net.reduce", 1), ("dense", 1), ("net.reduce", 1)],
     ]
     assert all(task.weight == "constant" for task in counts if task.op in ("conv2d", "dense"))
-    assert tails(resnet())[3] == (True, None, "add", "relu")
-    assert tails(resnet(), residual_fusion=False)[3] == (True, None, None, None)
+    assert epilogues(resnet())[3] == (True, None, "add", "relu")
+    assert epilogues(resnet(), residual_fusion=False)[3] == (True, None, None, None)
+
+
+def test_a_stored_log_keeps_the_workloads_that_it_names(tmp_path):
+    lines, found = Path(__file__).with_name("onnx_workloads.txt").read_text().splitlines(), []
+    workloads = {line.split()[2] for line in lines}
+    write_log(tmp_path / "old.log", [record_of(each, space_of(each, cpu_info()).default) for each in workloads])
+    for make in MODELS:
+        with autotune.apply_best(tmp_path / "old.log"):
+            fuse(graph := read_model(make()).graph, apart=logged_apart(graph, True, cpu_info()))
+        found += (f"{make.__name__} {n} {task}" for task, n in Counter(s.task for s in lower(graph).steps).items())
+    assert found == lines
 
 
 ON_CONSTANTS = {
@@ -114,7 +134,7 @@ def test_an_early_hardmax_of_a_constant_is_refused():
         autotune.load_model(m.finish(m.Add("x", m.Hardmax(normal(2, 3, 4)))), CPU)
 
 
-def test_activations_are_turned_only_at_the_two_ends():
+def test_activations_are_permuted_only_at_the_two_ends():
     ops = [task.op for task in model_tasks(segmenter()).counts.elements()]
     assert [position for position, op in enumerate(ops) if op == "contiguous"] == [0, len(ops) - 2]
     assert "net.pad" not in ops
@@ -180,12 +200,12 @@ def test_a_length_in_float16_does_not_overflow():
 
 def test_tasks_are_found_around_whatever_cannot_be_lowered():
     m = Model(x=(1, 4, 2, 2))
-    deep, padded = m.Reshape("x", [1] * 5 + [2] * 4), m.Pad("x", [0, 0, 1, 1] * 2, np.nan)
+    deep, padded = m.Reshape("x", [1] * 5 + [2] * 4), m.Pad(m.RandomNormalLike("x"), [0, 0, 1, 1] * 2, mode="edge")
     model = m.finish(m.Transpose(deep), m.conv(padded, 4, 4), m.SequenceLength("boxes"))
     model.graph.input.append(onnx.helper.make_tensor_sequence_value_info("boxes", onnx.TensorProto.FLOAT, None))
     counts, passed_over = model_tasks(model)
     assert [task.h for task in counts if task.op == "conv2d"] == [4]
-    assert {"Reshape with more than 8 axes", "Pad with NaN", "SequenceLength of unknown shape"} <= set(passed_over)
+    assert {"Reshape with more than 8 axes", "RandomNormalLike", "SequenceLength"} <= set(passed_over)
 
 
 def test_what_may_not_be_fused_is_not():
@@ -195,7 +215,7 @@ def test_what_may_not_be_fused_is_not():
     kept = m.conv(m.Mul(m.Add(shared, "x"), shared), 4, 4)
     across = m.Mul(m.conv(m.Relu(kept), 4, 4), np.arange(4.0))  # along the width, not the channels
     model = m.finish(kept, across, "x", kept, m.Sub(1.0, m.conv("x", 4, 4)))
-    assert set(tails(model)) == {(True, None, None, None)}
+    assert set(epilogues(model)) == {(True, None, None, None)}
     check(model)
 
 
@@ -233,15 +253,17 @@ def test_arrays_of_other_kinds_threads_and_collect():
 
 def test_an_unsupported_operator_is_named_and_the_tasks_around_it_are_listed(tmp_path, capsys):
     m = Model(x=(1, 4, 6, 6))
-    y = m.conv(m.LRN(m.conv("x", 4, 8), size=3), 8, 2)
+    y = m.conv(m.Bernoulli(m.conv("x", 4, 8)), 8, 2)
     model = m.finish(m.Relu(m.Secret(y, domain="elsewhere")))
-    with pytest.raises(autotune.WorkloadError, match=r"LRN \(node 'lrn1_0'\); elsewhere.Secret \(node 'secret3_0'\)$"):
+    with pytest.raises(
+        autotune.WorkloadError, match=r"Bernoulli \(node 'bern.*; elsewhere.Secret \(node 'secret3_0'\)$"
+    ):
         autotune.load_model(model, CPU)
     onnx.save(model, tmp_path / "odd.ONNX")
     assert main(["tasks", str(tmp_path / "odd.ONNX")]) == 0
     out, err = capsys.readouterr()
     assert "ci=4,co=8" in out and "ci=8,co=2" in out
-    assert "passed over LRN: node 'lrn1_0'" in err and "passed over Relu of unknown shape" in err
+    assert "passed over Bernoulli: node 'bernoulli1_0'" in err and "passed over Relu of unknown shape" in err
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ from helpers import (
 
 import autotune
 from autotune import WorkloadError, ops
-from autotune.ops.arrays import kind_of
-from autotune.ops.runner import Runner
+from autotune.execute.arrays import kind_of
+from autotune.execute.executor import Executor
 from autotune.runtime import opencl
 from autotune.runtime.targets import open_device, resolve
 
@@ -55,6 +55,13 @@ def test_the_main_job(dtype):
 def test_windows(given, meant):
     x, w = normal(1, 8, 9, 4), normal(6, 3, 3, 4 // given.get("groups", 1))
     assert_right(ops.conv2d(x, w, **given, target=CPU), numpy_conv(x, w, **meant))
+
+
+def test_an_epilogue_may_be_any_formula():
+    y = X.astype(float) @ W.T
+    gated = autotune.build("dense:m=9,n=20,k=20,epilogue=a/b/add/tanh/c/mul/a/2/div/sub", CPU)
+    assert_right(gated(X, W, BIAS, Z), np.tanh(y + BIAS) * Z - y / 2)
+    assert_right(autotune.build("dense:m=9,n=20,k=20,epilogue=c/a/maximum", CPU)(X, W, Z), np.maximum(Z, y))
 
 
 def test_leading_axes_and_the_whole_tail():
@@ -134,7 +141,7 @@ def test_nan_and_infinity_go_where_numpy_puts_them(gpu_style, pattern):
     want = np.maximum(numpy_conv(x, w, pad=(1, 1, 1, 1), groups=2), 0)
     workload = "conv2d:n=2,h=6,w=7,ci=6,co=10,kernel=3,pad=1,groups=2,act=relu"
     [candidate] = random_configs(workload, as_gpu(cpu_info()) if gpu_style else cpu_info(), pattern, 1)
-    got = Runner(open_device(resolve(CPU)), candidate.plan.program()).run(kind_of(x), x, [x, w], want.shape, None)
+    got = Executor(open_device(resolve(CPU)), candidate.plan.program()).run(kind_of(x), x, [x, w], want.shape, None)
     np.testing.assert_allclose(got, want, atol=1e-4)
 
 
@@ -226,3 +233,16 @@ def test_a_built_copy_checks_the_view():
     for other in (W, W, W.T[:0]):
         with pytest.raises(WorkloadError, match="the view given is"):
             kernel(other)
+
+
+def test_a_cpu_uses_host_arrays_where_they_lie(monkeypatch):
+    device, memory = open_device(resolve(CPU)), np.zeros(X.size + 16, "float32")
+    start = -memory.ctypes.data % 64 // 4
+    for skipped, copies in ((4, 0), (1, 1)):  # 16 bytes past a vector's alignment, and 4
+        x, copied = memory[(start + skipped) % 16 :][: X.size].reshape(X.shape), []
+        x[...], x.flags.writeable = X, False
+        with monkeypatch.context() as patch:
+            patch.setattr(device, "upload", lambda *given, own=device.upload, to=copied: to.append(own(*given)))
+            patch.setattr(device, "download", None)
+            assert_right(ops.dense(x, W, target=CPU), numpy_dense(X, W))
+        assert len(copied) == copies

@@ -9,8 +9,9 @@ from helpers import assert_right, normal, numpy_conv, numpy_dense, random_config
 
 import autotune
 from autotune import ops
+from autotune.execute import executor
 from autotune.logs.files import write_log
-from autotune.ops import products, runner
+from autotune.ops import products
 from autotune.runtime.targets import describe, resolve
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")]
@@ -116,7 +117,7 @@ def test_a_graph_captured_on_a_first_call_outlives_the_caches(torch):
     with torch.cuda.graph(graph):
         y = ops.dense(x, w)
     products._calls.clear()
-    runner.runner_for.cache_clear()
+    executor.executor_for.cache_clear()
     gc.collect()
     ops.dense(x[:3], w)  # a new kernel, which frees those that were dropped
     x.normal_()
@@ -171,3 +172,39 @@ def test_a_sticky_error_costs_one_trial():
         *others, last = good.run
         bad = replace(good, run=(*others, replace(last, source=last.source.rstrip()[:-1] + "__trap(); }")))
         assert [measurer.submit(problem, [each])[0].result().status for each in (bad, good)] == ["runtime_error", "ok"]
+
+
+def test_a_dropped_constant_outlasts_another_streams_call(torch):
+    x, w = torch.ones(64, 512, device="cuda"), torch.ones(512, 512, device="cuda")
+    frozen = autotune.constant(w)
+    ops.dense(x, frozen)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        ops.dense(x, frozen)
+        torch.cuda._sleep(500_000_000)
+        y = ops.dense(x, frozen)
+    del frozen
+    _reused = [torch.zeros_like(w) for _ in range(8)]
+    torch.cuda.synchronize()
+    assert (y == 512).all()
+
+
+def test_capturing_leaves_the_shared_stream_alone():
+    from autotune.runtime.cuda_driver import is_capturing
+    from autotune.runtime.targets import open_device
+
+    device, seen = open_device(resolve("cuda")), []
+    with device.current():
+        device.timer(lambda stream: seen.extend([is_capturing(stream), is_capturing(device.stream)]))
+    assert seen == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "cause"),
+    [("j", "float* x", "named j"), ("k", "float* x, float* y", "has 2 parameters"), ("k", "int x", "as a pointer")],
+)
+def test_a_wrong_signature_is_named(name, parameters, cause):
+    from autotune.runtime.targets import open_device
+
+    launch = autotune.Source(f'extern "C" __global__ void k({parameters}) {{}}', name, 1, 1).launch(("x",))
+    with (device := open_device(resolve("cuda"))).current(), pytest.raises(autotune.AutotuneError, match=cause):
+        device.load(launch, device.compile(launch.source))

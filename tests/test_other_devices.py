@@ -9,9 +9,9 @@ import pytest
 from helpers import COPIES, CPU, DEPTHWISE, H100, NVIDIA_OPENCL, PRODUCTS, WINOGRAD, cpu_info, space_of
 from test_network_operators import WORKLOADS as NETWORK_WORKLOADS
 
-from autotune.language.task import OPERATORS, Task
 from autotune.measure.checker import checker_source
 from autotune.measure.harness import Harness, Trial
+from autotune.operators.task import OPERATORS, Task
 from autotune.runtime import opencl
 from autotune.runtime.targets import open_device, resolve
 from autotune.search.problems import random_problem
@@ -25,6 +25,8 @@ WORKLOADS = [
     "dense:m=4096,n=4096,k=4096,dtype=float16",
     "einsum:a=ij,b=jk,c=kl,out=il,i=40,j=300,k=50,l=7",
     "net.reduce:shape=3x50000,axes=1,kind=softmax",
+    "net.mlp:m=2000,k=96,hidden=384,n=96,inner=a/relu",
+    "net.compute:rank=2,tensor=8/axis/16/axis/100/16/float32:2/8/int32:1/i0/x1/i1/x0",
 ]
 
 
@@ -133,7 +135,7 @@ def test_a_kernel_over_its_own_thread_limit_names_the_setting_that_lowers_it(mon
     device, most = open_device(resolve(CPU)), cpu_info().max_threads
     launch = Launch("wide", "__kernel void wide() {}", (), (1,), (2 * most,))
     with pytest.raises(DeviceError, match=f"AUTOTUNE_OPENCL_THREADS={most}"), device.current():
-        device.load(launch, device.compile(launch.source)).launch({}, device.stream)
+        device.load(launch, device.compile(launch.source)).launch((), device.stream)
     monkeypatch.setenv("AUTOTUNE_OPENCL_THREADS", "64")
     assert cpu_info().max_threads == 64
     monkeypatch.setenv("AUTOTUNE_OPENCL_THREADS", "0")
@@ -160,7 +162,7 @@ def test_measuring_keeps_to_a_strict_sub_buffer_alignment(monkeypatch):
 
 
 def test_the_checker_needs_no_64_bit_integers_on_an_embedded_device():
-    source = checker_source("opencl", False, "float16")
+    source = checker_source("opencl", False, random_problem(Task.parse("dense:m=1,n=1,k=1").definition, 0), "float16")
     without = "#undef cles_khr_int64\n#define __EMBEDDED_PROFILE__ 1\n#define long absent\n"
     assert open_device(resolve(CPU)).compile(without + source)
 

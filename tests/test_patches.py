@@ -5,10 +5,10 @@ import itertools
 import pytest
 from helpers import H100, PRODUCTS, random_configs, space_of
 
-from autotune.codegen.contraction.patches import SIDE, SQUARE, patches_of, pixel_of
-from autotune.codegen.contraction.problem import Contraction
-from autotune.codegen.index import as_index
+from autotune.codegen.kernels.gemm.patches import SIDE, SQUARE, patches_of, pixel_of
+from autotune.codegen.kernels.gemm.problem import Contraction
 from autotune.codegen.lowering import lower_index, spread
+from autotune.spec.index import as_index
 
 
 def problem_of(workload):
@@ -18,7 +18,7 @@ def problem_of(workload):
 @pytest.mark.parametrize("workload", [PRODUCTS[i] for i in (6, 7, 8, 9, 10, 12)])
 def test_squares_cover_each_pixel_once_and_taps_find_their_input(workload):
     problem = problem_of(workload)
-    patches, axes, taps = patches_of(problem), problem.a.axes, problem.a.depth[:-1]
+    patches, axes, taps = patches_of(problem), problem.a.axes, problem.a.k_axes[:-1]
     pixels = [pixel_of(as_index(row), axes) for row in range(patches.rows)]
     inside = [own for own in pixels if all(own[axis].constant < axis.extent for axis in axes)]
     assert len({tuple(own.values()) for own in inside}) == len(inside) == problem.m

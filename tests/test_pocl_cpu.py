@@ -1,5 +1,7 @@
 """Processors that PoCL's LLVM does not know, or takes for others."""
 
+import json
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -30,7 +32,7 @@ device = open_device(target)
 launch = Launch("root", "__kernel void root(__global float16* x) { *x = sqrt(*x); }", ("x",), (1,), (1,))
 x = device.allocate(64).handle
 device.upload(x, np.arange(16, dtype="float32") ** 2)
-device.load(launch, device.compile(launch.source)).launch({"x": x}, device.stream)
+device.load(launch, device.compile(launch.source)).launch((x,), device.stream)
 print(device.download(x, 64).view("float32").tolist())
 """
 
@@ -70,3 +72,25 @@ def test_another_pocl_that_does_not_know_the_processor_names_the_remedy():
     )
     with pytest.raises(DeviceError, match=r"PoCL 3\.1\+debian is too old to know this processor"):
         opencl.describe(device)
+
+
+PINNED = """
+import os
+
+from autotune.runtime import opencl, pocl_threads
+
+earlier = pocl_threads.native_threads()
+opencl.all_devices()
+print([sorted(os.sched_getaffinity(each)) for each in [0, *sorted(pocl_threads.native_threads() - earlier)]])
+"""
+
+
+@pytest.mark.parametrize("setting", [{}, {"POCL_AFFINITY": "0"}, {"POCL_MAX_PTHREAD_COUNT": "1"}])
+def test_each_thread_gets_a_core_unless_the_user_has_chosen(setting):
+    cores = sorted(os.sched_getaffinity(0))
+    if [each.max_compute_units for each in opencl.all_devices() if not opencl.is_simulator(each)] != [len(cores)]:
+        pytest.skip("needs PoCL alone, on every core")
+    printed = subprocess.check_output([sys.executable, "-c", PINNED], env=os.environ | setting, text=True)
+    own, *threads = json.loads(printed)
+    assert own == cores
+    assert threads == ([cores] * max(1, len(threads)) if setting else [[core] for core in cores])

@@ -1,10 +1,12 @@
-"""What has been released keeps working: the interface, a version 1 log and a version 1 jobs file.
+"""What has been released keeps working: the interface, and a log, a jobs file and a saved network of version 1.
 
 After adding to the interface, run `python tests/test_promises.py`. It pins what is new, and never drops a pin.
 """
 
 import dataclasses
+import importlib.util
 import inspect
+import json
 import runpy
 from pathlib import Path
 
@@ -12,21 +14,22 @@ import msgspec
 import numpy as np
 import pytest
 import typer
-from helpers import CPU, device_of
+from helpers import CPU, H100, NVIDIA_OPENCL, device_of
 from onnx_models import Model
 
 import autotune
 from autotune import Task, ops
 from autotune.cli import app
+from autotune.dispatch.choice import Choice
 from autotune.jobs.nightly.jobs_file import Job, JobsFile, read_jobs
 from autotune.jobs.nightly.outcomes import JobOutcome, WorkloadOutcome
-from autotune.language.keys import REQUIRED
-from autotune.language.task import BUILT_IN, OPERATORS
 from autotune.logs.files import read_logs
 from autotune.logs.record import Record
 from autotune.measure.remote import wire
+from autotune.networks.network_file import Description
 from autotune.networks.torch import OPTIONS
-from autotune.ops.dispatch import Choice
+from autotune.operators.keys import REQUIRED
+from autotune.operators.task import BUILT_IN, OPERATORS
 from autotune.schedule.knobs import Knobs
 from autotune.schedule.registry import _built_in
 from autotune.schedule.space import Space
@@ -35,6 +38,7 @@ from autotune.search.task_search import TuneResult
 FOLDER = Path(__file__).parent / "promises"
 PINS = FOLDER / "interface.txt"
 LOG = FOLDER / "version1.jsonl"
+HAS_TORCH = bool(importlib.util.find_spec("torch"))
 NEEDED = "!"  # ends what a caller must give
 
 
@@ -57,6 +61,8 @@ def python_interface():
     public = {name: getattr(autotune, name) for name in autotune.__all__ if name != "Task"}
     public |= {f"ops.{name}": getattr(ops, name) for name in ops.__all__}
     public |= {"Task.parse": Task.parse, "knobs.choice": Knobs.choice, "knobs.require": Knobs.require}
+    if HAS_TORCH:
+        public["QuantizedLinear"] = autotune.QuantizedLinear
     for name, each in public.items():
         if isinstance(each, type) and issubclass(each, Exception):
             yield f"{name} is a", [base.__name__ for base in each.__mro__[1:-2]]
@@ -78,9 +84,11 @@ def formats():
         yield f"workload {name}", [with_default(key, v.default, REQUIRED) for key, v in OPERATORS[name].keys.items()]
     yield "[[job]]", [with_default(each.name, each.default, dataclasses.MISSING) for each in dataclasses.fields(Job)]
     yield "protocol", [str(wire.PROTOCOL)]
-    messages = [each for each in vars(wire).values() if isinstance(each, msgspec.StructMeta) and each.__struct_fields__]
-    for format, roots in (("log", [Record]), ("message", messages)):
+    messages = [each for each in vars(wire).values() if getattr(each, "__struct_fields__", None)]
+    for format, roots in (("log", [Record]), ("message", messages), ("saved", [Description])):
         for name, schema in msgspec.json.schema_components(roots)[1].items():
+            if "properties" not in schema:  # a tuple
+                continue
             fields = schema["properties"].items()
             yield f"{format} {name}", [f"{key}:{type_of(v)}{NEEDED * (key in schema['required'])}" for key, v in fields]
 
@@ -108,7 +116,8 @@ def broken(pins, now):
 
 
 def test_nothing_public_is_removed_or_changed():
-    assert broken(pinned(), present()) == []
+    pins = {owner: items for owner, items in pinned().items() if HAS_TORCH or owner != "QuantizedLinear()"}
+    assert broken(pins, present()) == []
 
 
 @pytest.mark.parametrize(
@@ -155,10 +164,30 @@ def test_every_record_of_the_version_1_log_builds():
         assert candidate.plan.program().run
 
 
+def test_the_version_1_network_runs_on_any_cpu():
+    """It is relu(x @ w + 1) for x of 1..9 rows. Its binaries were left empty, so every machine compiles its source."""
+    with pytest.warns(autotune.AutotuneWarning, match="compiled again"):
+        network = autotune.load_network(FOLDER / "version1.safetensors")
+    w = np.arange(-12, 12, dtype=np.float32).reshape(4, 6)
+    for rows in (1, 9):
+        x = np.arange(rows * 4, dtype=np.float32).reshape(rows, 4) % 5
+        assert np.array_equal(network(x=x)[0], np.maximum(x @ w + 1, 0))
+
+
+def unmeasured():
+    return list(map(json.loads, (FOLDER / "unmeasured.jsonl").read_text().splitlines()))
+
+
+def test_configs_that_no_device_has_run_yet_build():
+    for each in unmeasured():
+        space = Space(Task.parse(each["workload"]), {"cuda": H100, "opencl": NVIDIA_OPENCL}[each["kind"]])
+        assert space.restore(each["schedule"], each["knobs"]).plan.program().run
+
+
 def test_the_version_1_log_has_every_template():
     """For a new one, append a record that `autotune tune --schedule NAME` has logged."""
     logged = {entry.record.config.schedule for entry in read_logs([LOG])}
-    assert [schedule.name for schedule in _built_in() if schedule.name not in logged] == []
+    assert {each.name for each in _built_in()} - logged == {each["schedule"] for each in unmeasured()}
 
 
 def test_the_version_1_jobs_file_means_what_it_did():

@@ -1,10 +1,13 @@
 """Servers and Dask workers that die, freeze, join and differ. They are real processes; most devices are simulated."""
 
+import asyncio
 import signal
 import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from helpers import CPU, cpu_info
@@ -13,6 +16,7 @@ from remote_helpers import NO_DASHBOARD, WORKLOAD, Processes, assert_whole, read
 import autotune
 from autotune.cli import main
 from autotune.logs.files import read_logs
+from autotune.measure.cluster.results import fetched
 from autotune.spec.errors import AutotuneError
 
 TRIALS = 24
@@ -56,7 +60,7 @@ def test_a_restarted_server_gets_the_batch_again(processes):
     wait_for_stall(server)
     server.kill()
     server.wait()
-    processes.simulated_server(port=server.address.rpartition(":")[2])
+    processes.simulated_server("--short-after", 2, port=server.address.rpartition(":")[2])  # which is no record
     assert status.result() == 0
     assert_whole(LOG, TRIALS)
 
@@ -131,6 +135,33 @@ def test_with_no_dask_worker_left_the_run_ends_and_resumes(processes, capsys, lo
     assert_no_device_is_left(status, capsys, 5)
     assert tune("--rpc", processes.simulated_server().address) == 0
     assert_whole(LOG, TRIALS)
+
+
+def test_the_only_dask_worker_is_killed_and_replaced(processes, monkeypatch):
+    monkeypatch.setattr("autotune.measure.cluster.fleet.SILENCE_SECONDS", 4)  # for a result that died with it
+    scheduler = processes.scheduler()
+    worker = ready(processes.simulated_worker(scheduler, "--stall-after", 3))
+    status = start_tuning("--cluster", scheduler.address, "--time-budget", 40)
+    wait_for_stall(worker)
+    worker.kill()
+    processes.simulated_worker(scheduler, "--short-after", 2)  # as a nanny would; its shortage is no record
+    assert status.result() == 0
+    assert_whole(LOG, TRIALS)
+
+
+def test_a_fetch_that_times_out_cancels_no_request_of_dasks():
+    async def gather(*_, **__):
+        await asyncio.sleep(0.05)
+        ended.set()
+
+    def sync(function, callback_timeout):
+        return loop.run_until_complete(asyncio.wait_for(function(), callback_timeout))
+
+    with closing(asyncio.new_event_loop()) as loop:
+        ended = asyncio.Event()
+        with pytest.raises(TimeoutError):
+            fetched(SimpleNamespace(gather=gather, sync=sync), None, 0.001)
+        assert loop.run_until_complete(asyncio.wait_for(ended.wait(), 5))
 
 
 def test_a_plain_dask_worker_measures_on_its_real_device(processes):

@@ -12,7 +12,7 @@ from helpers import H100, random_configs, record_of
 from autotune.cli import main
 from autotune.jobs.report.knob_effects import knob_effects
 from autotune.jobs.report.predictions import held_out, share_in_order
-from autotune.jobs.report.searches import Search
+from autotune.jobs.report.searches import Search, searches_by_model
 from autotune.logs.files import Entry, write_log
 from autotune.logs.record import Config, Input, Record, Result, Target
 
@@ -41,6 +41,14 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text += data
+
+
+def test_two_spellings_of_a_device_are_one_model():
+    records = [
+        record_of(DENSE, *random_configs(DENSE, H100, "simt", 1), device=replace(H100, name=n)) for n in ("A 1", "a  1")
+    ]
+    [[search]] = searches_by_model(Entry(record, Path(), 0) for record in records).values()
+    assert len(search.trials) == 2
 
 
 def trial(seconds, status="ok", confirmed=False, **knobs):

@@ -1,7 +1,9 @@
 """The tuning loop on a simulated device, whose times are a function of a program's text."""
 
 import math
+import os
 import random
+import signal
 import statistics
 import threading
 import time
@@ -12,19 +14,23 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from helpers import H100, PRODUCTS, space_of
+from helpers import H100, PRODUCTS, record_of, space_of
+from replay import ReplaySession
 
 import autotune
 from autotune import Task
-from autotune.codegen.map import Map
-from autotune.logs.files import LogWriter, read_logs
+from autotune.codegen.kernels.map import Map
+from autotune.logs.best import ranked
+from autotune.logs.files import LogWriter, read_logs, write_log
 from autotune.measure.protocol import Measurement
 from autotune.schedule.registry import Schedule, register
 from autotune.schedule.space import Candidate
+from autotune.search.acquisition import by_acquisition
 from autotune.search.cost_model import CostModel
-from autotune.search.hope import most_hopeful
-from autotune.search.replay import ReplaySession
-from autotune.search.session import Options, Session
+from autotune.search.interrupts import interrupted_by_sigterm
+from autotune.search.options import Options
+from autotune.search.session import Session
+from autotune.search.tune import PartlyTunedError
 from autotune.spec.errors import DeviceMemoryError
 
 DENSE = "dense:m=256,n=256,k=256,dtype=float16"
@@ -98,6 +104,36 @@ def trials_in(log):
     return [entry.record for entry in read_logs([log]) if not entry.record.result.confirmed]
 
 
+def test_the_sides_of_a_join_are_timed_after_any_pick_and_keep_their_gain(log):
+    task, pace = Task.parse(COPY), [1]
+
+    def network(programs, _):
+        pace[0] = 3  # the device drifts
+        return dict.fromkeys(programs, 0)
+
+    measurer = Simulated(lambda program: pace[0] * hashed_seconds(program))
+    [before] = run(log.with_name("other.log"), [COPY], measurer, trials=8, tuner="random")
+    session = Session(measurer, LogWriter(log), Options(8, tuner="random"))
+    [result] = session.run({task: 1}, rivals=[task], networks=[network])
+    assert len([*read_logs([log])][-1].record.result.seconds) == 3  # one for each turn
+    assert before.default_seconds > before.seconds
+    assert (result.seconds, result.default_seconds) == pytest.approx((3 * before.seconds, 3 * before.default_seconds))
+
+
+def test_timing_the_sides_of_joins_ends_with_the_budget(log):
+    tasks, late = {Task.parse(f"contiguous:shape={64 * n},perm=0"): 1 for n in (1, 2, 3)}, []
+
+    def seconds(program):
+        if late:
+            late.append(program)
+            session.budget.seconds = session.budget.for_trials = 0
+        return 1
+
+    session = Session(Simulated(seconds), LogWriter(log), Options(1, tuner="random", time_budget=600))
+    session.run(tasks, rivals=tasks, networks=[lambda *_: late.append(None) or {}])
+    assert len(late) == 2 and len([*read_logs([log])]) == 2 * len(tasks)
+
+
 @pytest.mark.parametrize("tuner", ["xgb", "random", "grid"])
 def test_a_small_space_runs_out(log, tuner):
     [result] = run(log, [COPY], Simulated(lambda p: 1 / threads_of(p), device=AMPERE), trials=1000, tuner=tuner, **FIVE)
@@ -130,6 +166,138 @@ def test_one_lucky_timing_does_not_win(log):
     assert run(log, [COPY], measurer, trials=5, **FIVE)[0].knobs == {"threads": 128}
 
 
+def winner_in(log):
+    return ranked(read_logs([log]))[0].record.config.key
+
+
+def toy(threads):
+    return space_of(COPY, AMPERE).restore("toy.copy", {"threads": threads})
+
+
+def favouring(candidate):
+    program = candidate.plan.program()
+    return Simulated(lambda each: 1 if each == program else 2, device=candidate.plan.device)
+
+
+@pytest.mark.parametrize("origin", ["log", "shipped", "nearest"])
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_the_search_starts_from_what_runs_untuned(log, tmp_path, monkeypatch, origin, is_resumed):
+    if is_resumed:
+        run(log, [DENSE], trials=2, tuner="random")
+    logged = f"{DENSE},weight=constant" if origin == "nearest" else DENSE
+    odd = space_of(DENSE, H100, "dense.simt").default
+    (hub := tmp_path / "hub").mkdir()
+    write_log(hub / "cuda-h100-132cu.jsonl", [record_of(logged, odd)])
+    monkeypatch.setenv("AUTOTUNE_LOGS" if origin == "log" else "AUTOTUNE_SHIPPED_LOGS", str(hub))
+    [result] = run(log, [DENSE], favouring(odd), trials=2, tuner="random")
+    assert (winner_in(log), result.trials, result.default_seconds) == (odd.key, 2, 2)
+    assert is_resumed or trials_in(log)[0].config.key == odd.key
+    before = log.read_bytes()
+    run(log, [DENSE], trials=2, tuner="random")
+    assert log.read_bytes() == before
+
+
+def test_a_narrow_winner_has_to_beat_the_untuned_config_twice(log):
+    finals = iter([{32: 1, 64: 0.99}, {32: 1, 64: 1.1}])
+
+    class Noisy(Simulated):
+        def compare(self, problem, programs):
+            times = next(finals)
+            return self._later(lambda: [self._measurement(times.get(threads_of(each), 2)) for each in programs])
+
+    write_log(applied := log.with_name("applied.log"), [record_of(COPY, toy(32))])
+    with autotune.apply_best(applied):
+        run(log, [COPY], Noisy(lambda p: 1, device=AMPERE), trials=5, **FIVE)
+    assert winner_in(log) == toy(32).key
+
+
+def test_a_restricted_search_neither_displaces_a_faster_winner_nor_hides_a_loss(log):
+    measurer = Simulated(lambda p: {64: 3, 160: 1}.get(threads_of(p), 2), device=AMPERE)
+    run(log, [COPY], measurer, trials=1, knobs={"threads": 160}, **FIVE)
+    with pytest.warns(autotune.AutotuneWarning, match="takes 1.50 times as long as untuned"):
+        write_log(applied := log.with_name("applied.log"), [record_of(COPY, toy(32))])
+        with autotune.apply_best(applied):
+            run(log.with_name("b.log"), [COPY], measurer, trials=1, knobs={"threads": 64}, **FIVE)
+    [result] = run(log, [COPY], measurer, trials=1, knobs={"threads": 64}, **FIVE)
+    assert (result.knobs, winner_in(log)) == ({"threads": 64}, toy(160).key)
+
+
+def test_two_tuners_with_one_seed_share_the_trials(log):
+    together, options = threading.Barrier(2), {"trials": 16, "tuner": "grid", "schedules": ["dense.simt"]}
+
+    class InStep(Simulated):
+        has_met = False
+
+        def submit(self, problem, programs):
+            if not self.has_met:
+                self.has_met = together.wait(20) >= 0
+            return super().submit(problem, programs)
+
+    other = threading.Thread(target=run, args=(log, [DENSE], InStep(delay=0.01)), kwargs=options)
+    other.start()
+    run(log, [DENSE], InStep(delay=0.01), **options)
+    other.join()
+    trials = trials_in(log)
+    assert 16 <= len(trials) == len({record.config.key for record in trials}) < 32
+    assert winner_in(log) == min(trials, key=lambda record: record.seconds).config.key
+
+
+def test_only_the_workloads_that_a_budget_reaches_are_set_up(log):
+    tasks = [Task.parse(f"dense:m={m},n=8,k=8") for m in range(1, 1001)]
+    write_log(log, [record_of(tasks[0], space_of(tasks[0], H100).default)])
+    begun = set()
+
+    def report(search):
+        begun.add(search)
+        if search.trials:  # in place of a clock
+            session.budget.for_trials = 0
+
+    session = Session(Simulated(), LogWriter(log), Options(96, time_budget=1000), report)
+    results = session.run(dict.fromkeys(tasks, 1))
+    assert (len(begun), [each.trials for each in results if not each.error]) == (1, [1, 1])
+    assert str(PartlyTunedError(results)).startswith("the time budget did not reach 998 workloads")
+    assert "\n" not in str(PartlyTunedError(results))
+
+
+def test_finals_that_the_surroundings_spoil_are_held_again(log):
+    faults = [DeviceMemoryError("out of memory")]
+
+    def final(program):
+        if faults:
+            raise faults.pop()
+        return 1
+
+    run(log, [COPY], Simulated(lambda p: 2, final, AMPERE), trials=1, **FIVE)
+    assert [entry.record.seconds for entry in read_logs([log])] == [2, 1]
+
+
+def test_sigterm_ends_a_search_as_ctrl_c_does(log, monkeypatch):
+    class Terminated(Simulated):
+        def compare(self, problem, programs):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr("autotune.search.tune.Placement.open", lambda *_: Terminated(device=AMPERE))
+    with pytest.raises(KeyboardInterrupt):
+        autotune.tune(COPY, "opencl", 3, log, schedule="toy", progress=False)
+    assert [record.is_ok for record in trials_in(log)] == [True] * 3
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.parametrize("is_sigterm", [False, True])
+def test_an_interrupt_that_lands_in_a_finalizer_is_not_lost(is_sigterm):
+    class Unlucky:
+        def __del__(self):
+            (signal.getsignal(signal.SIGTERM) if is_sigterm else signal.default_int_handler)(0, None)
+
+    with pytest.raises(KeyboardInterrupt), interrupted_by_sigterm():
+        Unlucky()
+        time.sleep(60)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
 def test_when_every_finalist_turns_out_wrong_the_next_best_is_confirmed(log):
     final = lambda p: 1 / threads_of(p) if threads_of(p) == 64 else "wrong_result"  # noqa: E731
     [result] = run(log, [COPY], Simulated(lambda p: 1 / threads_of(p), final, AMPERE), trials=5, **FIVE)
@@ -160,17 +328,17 @@ def test_no_legal_config_names_the_limit(log):
 
 def test_an_author_hears_once_that_their_kernel_fails_though_a_sketch_wins(log):
     @autotune.workload
-    def doubled(n: int):
+    def twice(n: int):
         x = autotune.tensor("x", (n,))
         return autotune.compute((n,), lambda i: 2 * x[i])
 
-    @autotune.template(doubled, "cuda")
+    @autotune.template(twice, "cuda")
     def mistyped(task, knobs):
         return autotune.Source("oops", "twice", grid=1, block=knobs.choice("block", [32, 64]))
 
     measurer = Simulated(lambda program: "compile_error" if "oops" in program.run[0].source else 1e-5)
-    with pytest.warns(autotune.AutotuneWarning, match=r"doubled.mistyped with {'block': \d+}: compile_error") as warned:
-        [result] = run(log, [str(doubled(64))], measurer, trials=40, tuner="random")
+    with pytest.warns(autotune.AutotuneWarning, match=r"twice.mistyped with {'block': \d+}: compile_error") as warned:
+        [result] = run(log, [str(twice(64))], measurer, trials=40, tuner="random")
     assert result.schedule == "sketch.map"
     assert (len(warned), sum(not record.is_ok for record in trials_in(log))) == (1, 2)
 
@@ -181,7 +349,7 @@ def test_early_stopping(log):
 
 def test_a_time_budget_ends_the_run_and_every_task_gets_a_share(log):
     start = time.monotonic()
-    results = run(log, [DENSE, PRODUCTS[6]], Simulated(delay=0.05), trials=1_000_000, time_budget=5, tuner="random")
+    results = run(log, [DENSE, PRODUCTS[6]], Simulated(delay=0.05), trials=1_000_000, time_budget=4, tuner="random")
     assert time.monotonic() - start < 30  # far above the budget: this is about ending, not about speed
     assert [result.error for result in results] == [None, None]
     assert sum(result.trials for result in results) == len(trials_in(log))
@@ -196,7 +364,7 @@ def test_on_a_cpu_no_batch_outlasts_the_budget(log, monkeypatch):
             return super().submit(problem, programs)
 
     run(log, [DENSE], Simulated(), trials=1, tuner="random")
-    monkeypatch.setattr("autotune.search.session.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr("autotune.search.options.time", SimpleNamespace(monotonic=lambda: clock[0]))
     [result] = run(log, [DENSE], SlowToCompile(), trials=1000, time_budget=8, tuner="random")
     assert clock[0] == result.trials - 1 == 7
 
@@ -238,14 +406,12 @@ def test_under_a_budget_every_task_gets_a_round_and_then_the_costly_ones_most(lo
     often, rare = Task.parse(DENSE), Task.parse(DENSE.replace("m=256", "m=512"))
     stop_after = 120
 
-    class Counted(Session):
-        def _record_trial(self, *arguments):
-            super()._record_trial(*arguments)
-            if len(trials_in(log)) >= stop_after:  # in place of a clock, which would make this a timed test
-                self._last_trial = 0
+    def report(_):
+        if len(trials_in(log)) >= stop_after:  # in place of a clock, which would make this a timed test
+            session.budget.for_trials = 0
 
-    options = Options(trials=1000, time_budget=1000, tuner="random")
-    results = Counted(Simulated(), LogWriter(log), options).run({rare: 1, often: 1000})
+    session = Session(Simulated(), LogWriter(log), Options(trials=1000, time_budget=1000, tuner="random"), report)
+    results = session.run({rare: 1, often: 1000})
     assert results[0].trials == 5
     assert results[1].trials >= stop_after - 5
 
@@ -282,7 +448,7 @@ def test_a_well_rated_shape_is_tried_though_its_relatives_are_slow(log, seed):
     assert factor(session.run({task: 1})[0].knobs) == 0.7
 
 
-def test_hope_lies_near_a_lucky_trial_and_away_from_an_awaited_one():
+def test_acquisition_looks_near_a_lucky_trial_and_away_from_an_awaited_one():
     def config(**knobs):
         return Candidate(None, dict.fromkeys("abcdef", 0) | knobs, {}, None)
 
@@ -290,9 +456,9 @@ def test_hope_lies_near_a_lucky_trial_and_away_from_an_awaited_one():
     fast, slow = config(), config(a=1, b=1, c=1, d=1)
     by_slow, left, right = config(a=1, b=1, c=1, d=1, e=1), config(e=1), config(f=1)
     measured = {fast: 1.0, slow: 2.0}
-    assert list(most_hopeful([by_slow, left, right], measured, [], model))[2] is by_slow
-    assert next(most_hopeful([left, right], measured, [config(e=1, a=2)], model)) is right
-    assert next(most_hopeful([left, right], measured, [config(f=1, a=2)], model)) is left
+    assert list(by_acquisition([by_slow, left, right], measured, [], model))[2] is by_slow
+    assert next(by_acquisition([left, right], measured, [config(e=1, a=2)], model)) is right
+    assert next(by_acquisition([left, right], measured, [config(f=1, a=2)], model)) is left
 
 
 def test_a_knob_at_its_limit_follows_a_limit_that_rises():

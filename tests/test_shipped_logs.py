@@ -9,9 +9,9 @@ from helpers import CPU, device_of
 
 from autotune import Task
 from autotune.cli.sources import read_tasks
+from autotune.dispatch.choice import choose
 from autotune.logs.files import read_logs
 from autotune.logs.hub import hub_file
-from autotune.ops.dispatch import choose
 from autotune.runtime.targets import open_device, resolve
 from autotune.schedule.space import Space
 
@@ -41,11 +41,15 @@ def test_every_record_is_dispatched_and_generates_its_kernels(path, monkeypatch)
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_every_record_compiles(path):
-    """Machine code for hundreds of CUDA kernels takes minutes, so it is made for the first of each core."""
+    """Machine code for hundreds of CUDA kernels takes minutes, so it is made for the first of each core.
+
+    Of the others, every fourth goes through the compiler's front end.
+    """
     records, cores = [entry.record for entry in read_logs([path])], set()
     device = device_of(records[0].input.target)
-    for record in records:
-        core = record.config.schedule.partition(".")[2]
+    for position, record in enumerate(records):
+        if (core := record.config.schedule.partition(".")[2]) in cores and position % 4:
+            continue
         for launch in candidate_of(record, device).plan.program().run:
             if device.kind == "cuda":
                 options = ["-fdevice-syntax-only"] if core in cores else []

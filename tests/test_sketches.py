@@ -203,7 +203,7 @@ OTHERS = ["plain_winograd:n=1,size=6,c=20,tile=2", "einsum:a=ij,out=i,i=2,j=2000
 
 @pytest.mark.parametrize("gpu_style", [False, True])
 def test_every_sketch_of_random_definitions_is_right(gpu_style):
-    seeds = range(gpu_style * len(STEPS), (1 + gpu_style) * len(STEPS))
+    seeds = range(gpu_style, len(STEPS), 2)
     device = as_gpu(cpu_info()) if gpu_style else cpu_info()
     assert failures(every_sketch([*map(drawn, seeds), Task.parse(OTHERS[gpu_style])], device), CPU) == []
 

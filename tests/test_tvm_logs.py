@@ -81,6 +81,12 @@ def test_a_record_gives_its_workload(tmp_path, capsys, line, workload):
     assert capsys.readouterr() == (f"{workload}\n", "tvm.log: 1 workloads from 2 of 2 AutoTVM records\n")
 
 
+def test_a_pretty_printed_array_gives_its_workloads(tmp_path, capsys):
+    (tmp_path / "tvm.json").write_text(json.dumps([json.loads(line) for line, _ in MAPPED[:2]], indent=2))
+    assert main(["tasks", "tvm.json"]) == 0
+    assert capsys.readouterr().out.split() == [workload for _, workload in MAPPED[:2]]
+
+
 @pytest.mark.parametrize(("line", "reason"), PASSED_OVER, ids=[reason for _, reason in PASSED_OVER])
 def test_what_is_passed_over_is_counted_with_its_reason(tmp_path, capsys, line, reason):
     (tmp_path / "tvm.log").write_text(f"{DENSE}\n{line}\n{line}\n")

@@ -17,6 +17,10 @@ CONV = "conv2d:n=1,h=8,w=8,ci=4,co=4"
             ["dense:k=3.0,n=2,m=1", " DENSE : M=1, n=2,\tk=03,", "dense:m=1,n=2,k=3,dtype=fp32,bias=false,act=none"],
         ),
         ("dense:m=1,n=2,k=3,dtype=float16,act=relu", ["dense:m=1,n=2,k=3,dtype=FP16,post=relu"]),
+        ("dense:m=1,n=2,k=3", ["dense:m=1,n=2,k=3,epilogue=a"]),
+        ("dense:m=1,n=2,k=3,act=gelu", ["dense:m=1,n=2,k=3,epilogue=a/gelu"]),
+        ("dense:m=1,n=2,k=3,bias=true,residual=mul,post=relu", ["dense:m=1,n=2,k=3,epilogue=a/b/add/c/mul/relu"]),
+        ("dense:m=1,n=2,k=3,epilogue=a/2.0/mul", ["dense:m=1,n=2,k=3,epilogue=A/2/mul,bias=false"]),
         (
             f"{CONV},kernel=3,pad=1",
             [f"{CONV},kernel=3x3,pad={pad},stride=1x1,groups=1" for pad in ("1x1", "1x1x1x1", "same")],
@@ -44,6 +48,11 @@ def test_different_computations_differ():
         ("dens:m=1", "did you mean 'dense'"),
         ("dense:m=1,n=1,k=1,act=rellu", "for act: did you mean 'relu'"),
         ("dense:m=1,n=1", "needs k"),
+        ("dense:m=1,n=1,k=1,bias=true,epilogue=a/tanh", "give it alone"),
+        ("dense:m=1,n=1,k=1,epilogue=b/tanh", "reads the product a"),
+        ("dense:m=1,n=1,k=1,epilogue=a/d/add", "reads the product a"),
+        ("dense:m=1,n=1,k=1,epilogue=a/add", "add comes before its arguments"),
+        ("dense:m=1,n=1,k=1,epilogue=a/tahn", "did you mean 'tanh'"),
         ("dense:m=1,n=1,k=1,m=2", "m is given twice"),
         ("dense:m=0,n=1,k=1", "for m: must be at least 1"),
         ("dense:m=1.5,n=1,k=1", "whole numbers"),
@@ -90,7 +99,7 @@ def test_workload_files_as_people_save_them(tmp_path, encoding, newline):
 
 def test_a_utf16_comment_may_hold_the_byte_of_a_line_end(tmp_path):
     (tmp_path / "layers.txt").write_text("# \u4e0a\u4e0d layer\r\ndense:m=1,n=2,k=3\r\n", "utf-16")
-    assert read_tasks([str(tmp_path / "layers.txt")]) == [Task.parse("dense:m=1,n=2,k=3")]
+    assert read_tasks([str(tmp_path / "layers.txt")]) == {Task.parse("dense:m=1,n=2,k=3"): 1}
 
 
 def test_the_size_limit_is_on_tensors_and_not_on_work():
@@ -102,3 +111,8 @@ def test_the_size_limit_is_on_tensors_and_not_on_work():
 def test_the_benchmark_suites_parse():
     suite = Path(__file__).parents[1] / "benchmarks/workloads/resnet50-fp16.txt"
     assert len(read_tasks([str(suite)])) == 24
+
+
+def test_a_model_given_as_a_workload_names_the_remedy():
+    with pytest.raises(WorkloadError, match=r"autotune\.load_model\(path\)\.tasks"):
+        Task.parse("models/ResNet.onnx")

@@ -1,7 +1,5 @@
 """The `autotune` command. Each subcommand imports what it needs when it runs, so `--help` is quick."""
 
-import io
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,6 +8,7 @@ from typing import Annotated
 import typer
 
 from autotune.cli import bench, best, devices, export, nightly, report, serve, sketches, tasks, tune
+from autotune.cli.streams import guarded_streams
 from autotune.spec.errors import AutotuneError, NoDeviceError, NoKernelError
 from autotune.spec.version import VERSION
 
@@ -47,20 +46,18 @@ def _show_warning(message: object, *_: object, **__: object) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 1 no valid kernel, no device left or a regression, 2 bad usage or input, 130 interrupted."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # under cron, a name may have letters that the locale lacks
-        sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
+    with guarded_streams(), warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            return app(arguments, prog_name="autotune", standalone_mode=False) or 0
+            try:
+                return app(arguments, prog_name="autotune", standalone_mode=False) or 0
+            finally:
+                sys.stdout.flush()  # a full disk may show only now
         except (KeyboardInterrupt, typer.Abort):
             return 130
         except (NoKernelError, NoDeviceError) as error:
             print("\n".join(f"error: {line}" for line in str(error).splitlines()), file=sys.stderr)
             return 1
-        except BrokenPipeError:  # the reader, such as `head`, has had enough
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 0
         except Exception as error:
             # Typer's usage errors are Click's in some versions and its own in others.
             describe = getattr(error, "format_message", None)

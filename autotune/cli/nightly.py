@@ -21,7 +21,7 @@ def nightly(
     as_json: AsJson = False,
 ) -> None:
     """Tune unattended, and keep a hub of best records up to date."""
-    from autotune.cli.sources import count_tasks
+    from autotune.cli.sources import read_tasks
     from autotune.jobs.nightly.jobs_file import read_jobs
     from autotune.jobs.nightly.night import run_night
 
@@ -35,6 +35,6 @@ def nightly(
         changes["new_trials"] = new_trials
     if time_budget is not None:
         changes["time_budget"] = parse_seconds("time budget", time_budget)
-    night = run_night(file, [replace(known[name], **changes) for name in names], count_tasks, accept_slower)
+    night = run_night(file, [replace(known[name], **changes) for name in names], read_tasks, accept_slower)
     print(night.as_json() if as_json else night.as_markdown(), end="")
     raise typer.Exit(130 if not night.is_finished else int(any(each.needs_attention for each in night.jobs)))

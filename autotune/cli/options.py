@@ -6,7 +6,11 @@ from typing import Annotated
 import typer
 
 Sources = Annotated[
-    list[str], typer.Argument(metavar="SOURCE...", help="Workload strings, files of them, ONNX models or AutoTVM logs.")
+    list[str], typer.Argument(metavar="SOURCE", help="Workload strings, files of them, ONNX models or AutoTVM logs.")
+]
+Logs = Annotated[list[Path], typer.Argument(metavar="LOG", help="Log files, or folders of them.")]
+AppliedLogs = Annotated[
+    list[Path] | None, typer.Option("--log", help="Logs to take configs from. Default: autotune.log, if present.")
 ]
 TargetName = Annotated[
     str | None,
@@ -28,7 +32,7 @@ Imports = Annotated[
 ]
 InputShapes = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="NAME=1x3x224x224", help="Fixes a dynamic input of a model. Repeatable."),
+    typer.Option("--shape", metavar="NAME=1x3x224x224", help="A dynamic input; 1..32 is a range. Repeatable."),
 ]
 ModelDtype = Annotated[str | None, typer.Option("--dtype", help="Runs a model in float32, float16 or bfloat16.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]

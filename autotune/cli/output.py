@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from autotune.spec.terminal import printable
+
 Row = Mapping[str, Any]
 Columns = Mapping[str, Callable[[Row], str]]
 
@@ -12,20 +14,19 @@ def cell(key: str, show: Callable[[Any], str] = str) -> Callable[[Row], str]:
     return lambda row: "-" if row[key] is None else show(row[key])
 
 
+def sizes_cell(key: str) -> Callable[[Row], str]:
+    """For a key that only the rows of a range have."""
+    from autotune.operators.task import spell_point
+
+    return lambda row: spell_point(row.get(key, {})) or "-"
+
+
 def print_rows(rows: Sequence[Row], columns: Columns, as_json: bool) -> None:
     if as_json:
         print(json.dumps(rows, indent=2))
         return
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(show(row)) for show in columns.values()))
-    # Never wrapped or cut: a workload in the table can be copied into a command.
-    console = Console(width=10_000)
-    with console.capture() as captured:
-        console.print(table)
-    for line in captured.get().splitlines():
-        print(line.rstrip())  # its padding would wrap in a narrow terminal
+    names = sorted(columns, key=lambda name: name == "workload")  # last, since a model's run to hundreds of characters
+    table = [names, *([printable(columns[name](row)).replace("\n", " ") for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for line in table:  # never wrapped or cut: a workload in it can be copied into a command
+        print("  ".join(map(str.ljust, line, widths)).rstrip())

@@ -1,30 +1,32 @@
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from autotune.cli.options import Imports
-from autotune.spec.errors import AutotuneError, missing_extra
+from autotune.cli.options import Imports, Logs
+from autotune.spec.errors import AutotuneError, require_extra
 
 
 def report(
-    logs: Annotated[list[Path], typer.Argument(metavar="LOG...", help="Log files, or folders of them.")],
+    logs: Logs,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.html", help="The page to write.")],
     imports: Imports = None,
+    nights: Annotated[int, typer.Option(min=1, help="Of a nightly history, show each job's latest so many.")] = 400,
+    all_trials: Annotated[
+        bool, typer.Option("--all-trials", help="Read every trial of a long nightly history, however long it takes.")
+    ] = False,
 ) -> None:
     """Write one self-contained page of results."""
     if output.suffix.lower() not in (".html", ".htm"):  # a mixed-up argument must not cost someone their log
         raise AutotuneError(f"the page's name must end in .html, and {output} does not")
-    for library in ("jinja2", "matplotlib"):
-        if not find_spec(library):
-            raise missing_extra(library, "report")
+    require_extra("report", "jinja2", "matplotlib")
 
     from autotune.cli.sources import read_tasks
-    from autotune.jobs.files import publish
+    from autotune.jobs.files import check_replaceable, publish
     from autotune.jobs.report.page import render
 
+    check_replaceable(output, b"<title>Tuning report", "a tuning report")
     read_tasks([], imports)
-    publish(output, render(logs))
+    publish(output, render(logs, nights, all_trials))
     print(f"Wrote {output}", file=sys.stderr)

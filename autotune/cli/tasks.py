@@ -3,6 +3,6 @@ from autotune.cli.options import Imports, InputShapes, ModelDtype, Sources
 
 def tasks(sources: Sources, imports: Imports = None, shapes: InputShapes = None, dtype: ModelDtype = None) -> None:
     """Print the distinct canonical workloads, one a line."""
-    from autotune.cli.sources import count_tasks
+    from autotune.cli.sources import read_tasks
 
-    print(*count_tasks(sources, imports, shapes, dtype), sep="\n")
+    print(*read_tasks(sources, imports, shapes, dtype), sep="\n")

@@ -6,23 +6,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from autotune.codegen import ir, ptx
-from autotune.codegen.cuda_printer import CudaPrinter
-from autotune.codegen.index import ALWAYS, Guard, Index, IndexLike, as_index, variable
+from autotune.codegen import ir
 from autotune.codegen.ir import Memory, Type, Value
-from autotune.codegen.opencl_printer import OpenCLPrinter
+from autotune.codegen.targets import ptx
+from autotune.codegen.targets.cuda import CudaPrinter
+from autotune.codegen.targets.opencl import OpenCLPrinter
 from autotune.language.expr import Tensor
 from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import SIZES
+from autotune.spec.index import ALWAYS, Guard, Index, IndexLike, as_index, below, variable
 from autotune.spec.integers import power_of_two_in, round_up
 from autotune.spec.program import ALIGNMENT, Launch, TensorMap
+from autotune.spec.sizes import highest, of, varies
 
 
 class Builder:
     def __init__(self, name: str, device: DeviceInfo, blocks: int, threads: int, overlap: str | None) -> None:
         self.device = device
         self.function = ir.Function(name, blocks, threads)
-        self.block = variable("block", 0, blocks - 1)
+        self.block = variable("block", 0, highest(blocks) - 1, blocks)
         self.thread = variable("thread", 0, threads - 1)
         self.tensors: dict[str, Tensor] = {}
         self.shared_bytes = 0
@@ -61,20 +63,25 @@ class Builder:
     def let(self, name: str, value: Value) -> Value:
         return value if isinstance(value, ir.Name | ir.Literal) else self.variable(name, value)
 
-    def index(self, name: str, value: Index, below: int | None = None) -> Index:
+    def index(self, name: str, value: Index, below: Index | int | None = None) -> Index:
         """Names an integer. `below` is a bound that a guard around this statement has established."""
-        high = value.high if below is None else min(value.high, below - 1)
+        high = value.high if below is None else min(value.high, as_index(below).high - 1)
         if value.low >= high:
             return as_index(value.low)
-        if high == value.high and (atom := value.sole_atom) and atom.op == "var":
+        end = as_index(below) if below is not None and as_index(below).has_size else value.ceiling() + 1
+        atom = value.sole_atom
+        if value.is_size or (high == value.high and atom and atom.op == "var" and end == value.ceiling() + 1):
             return value
         unit = value.divisor  # stays outside the name, where alignment proofs can see it
         name = self._fresh(name)
         self.emit(ir.Let(name, value // unit))
-        return variable(name, value.low // unit, high // unit) * unit
+        return variable(name, value.low // unit, high // unit, (end - 1) // unit + 1) * unit
 
-    def index_from(self, name: str, call: ir.Invoke, count: int) -> Index:
-        return variable(self.variable(name, call).name, 0, count - 1)
+    def index_from(self, name: str, value: Value, count: int) -> Index:
+        return variable(self.variable(name, value).name, 0, count - 1)
+
+    def counter(self, name: str) -> "RunningCount":
+        return RunningCount(self, self.variable(name, ir.Literal(0, ir.Type("int32"))))
 
     @contextmanager
     def _inside(self, body: list[ir.Statement]) -> Iterator[None]:
@@ -88,13 +95,25 @@ class Builder:
         if count.low == count.high == 1:
             yield as_index(0)
             return
-        statement = ir.For(self._fresh(name), count, min(unroll, count.high))
+        statement = ir.For(self._fresh(name), count, min(unroll, count.high), as_index(0), 1)
         self.emit(statement)
         with self._inside(statement.body):
-            yield variable(statement.name, 0, count.high - 1)
+            yield variable(statement.name, 0, count.high - 1, count)
+
+    def in_turns(self, name: str, count: int) -> Iterator[Index]:
+        """Deals `count` items to the block's threads. PoCL miscompiles this as a loop whose counter they all share."""
+        if count <= self.function.threads:
+            with self.when(below(self.thread, count)):
+                yield self.index(name, self.thread, count)
+            return
+        statement = ir.For(self._fresh(name), as_index(count), 1, self.thread, self.function.threads)
+        self.emit(statement)
+        with self._inside(statement.body):
+            yield variable(statement.name, 0, count - 1)
 
     def unrolled(self, name: str, count: int) -> Iterator[Index]:
         """For a `for` statement whose body is emitted once, inside a fully unrolled loop."""
+        assert not varies(count)
         with self.loop(name, count, unroll=count) as counter:
             yield counter
 
@@ -109,6 +128,12 @@ class Builder:
             yield
 
     @contextmanager
+    def unless(self, guard: Guard) -> Iterator[None]:
+        self.emit(ir.If(guard))
+        with self.otherwise():
+            yield
+
+    @contextmanager
     def otherwise(self) -> Iterator[None]:
         statement = self._body[-1]
         assert isinstance(statement, ir.If)
@@ -120,7 +145,8 @@ class Builder:
             return Memory(
                 f"{tensor.name}table", ir.FLOAT, tensor.size, "table", entries=tuple(map(float, tensor.table))
             )
-        return self._parameter(tensor, tensor.name, Memory(tensor.name, Type(tensor.dtype), tensor.size, "global"))
+        memory = Memory(tensor.name, Type(tensor.dtype), tensor.size, "value" if tensor.by_value else "global")
+        return self._parameter(tensor, tensor.name, memory)
 
     def tensor_map(self, tensor: Tensor, recipe: TensorMap) -> Memory:
         return self._parameter(tensor, recipe, Memory(f"{tensor.name}_map", Type(tensor.dtype), 1, "tensor_map"))
@@ -187,13 +213,27 @@ class Builder:
     def launch(self) -> Launch:
         function, is_cuda = self.function, self.device.kind == "cuda"
         printer = CudaPrinter(self.device) if is_cuda else OpenCLPrinter(self.device)
+        source = printer.source(function)
+        types = tuple(each.element.dtype if each.space == "value" else "" for each in function.parameters)
         return Launch(
             function.name,
-            printer.source(function),
+            source,
             tuple(self._arguments),
             grid=(function.blocks,),
             block=(function.threads,),
             shared_bytes=self.shared_bytes if is_cuda else 0,
             cluster=self.cluster,
             dependent=self._overlap is not None,
+            scalars=tuple(of(Index({atom: 1})) for atom in printer.sizes),
+            value_types=types if any(types) else (),
         )
+
+
+class RunningCount:
+    """An index that grows from one turn of a loop to the next."""
+
+    def __init__(self, b: Builder, name: ir.Name) -> None:
+        self._b, self._name, self.value = b, name, variable(name.name, 0, 1 << 30)
+
+    def add(self, count: Index) -> None:
+        self._b.assign(self._name, ir.Count(self.value + count, self._name.type))

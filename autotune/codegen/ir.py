@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal as OneOf
 from typing import NamedTuple, TypeAlias
 
-from autotune.codegen.index import ALWAYS, NEVER, Guard, Index, IndexLike, as_index
-from autotune.spec.dtypes import SIZES
+from autotune.spec.dtypes import DTYPES, SIZES
+from autotune.spec.index import ALWAYS, NEVER, Guard, Index, IndexLike, as_index
 
 
 class Type(NamedTuple):
@@ -24,12 +24,12 @@ FLOAT = Type("float32")
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """An array. Only a private one has vectors as its elements."""
+    """An array. Only a private one has vectors as its elements. A `value` is one element, as a parameter."""
 
     name: str
     element: Type
     size: int
-    space: OneOf["global", "shared", "private", "table", "tensor_map"]
+    space: OneOf["global", "shared", "private", "table", "tensor_map", "value"]
     byte_offset: int = 0  # within the block's shared memory
     entries: tuple[float, ...] = ()  # of a table
 
@@ -80,7 +80,10 @@ class Load:
 
 @dataclass(frozen=True)
 class Apply:
-    """Arithmetic lane by lane, "cast", or "join", which makes a vector of scalars."""
+    """Arithmetic lane by lane, "cast", "bits" of a float32, or "join", which makes a vector of scalars.
+
+    A comparison gives 1 or 0 in the type of its arguments. Whole numbers wrap around.
+    """
 
     op: str
     args: tuple[Value, ...]
@@ -106,7 +109,7 @@ class Guarded:
 
 @dataclass(frozen=True)
 class Count:
-    """An index as a float."""
+    """An index as a number."""
 
     index: Index
     type: Type = FLOAT
@@ -143,8 +146,10 @@ class Assign:
 @dataclass
 class For:
     name: str
-    count: Index
+    end: Index
     unroll: int  # 0 leaves it to the compiler
+    first: Index
+    step: int
     body: list[Statement] = field(default_factory=list)
 
 
@@ -216,6 +221,12 @@ def cast(value: Value, dtype: str) -> Value:
         return value
     if isinstance(value, Literal) and value.value == 0:
         return Literal(0, Type(dtype, value.type.lanes))
+    # A narrow type is converted only from and to its accumulator.
+    source, target = DTYPES[value.type.dtype], DTYPES[dtype]
+    if source.accumulator not in (source, target):
+        return cast(cast(value, source.accumulator), dtype)
+    if target.accumulator not in (source, target):
+        value = cast(value, target.accumulator)
     return Apply("cast", (value,), Type(dtype, value.type.lanes))
 
 

@@ -1,7 +1,6 @@
 """A plan: the stages that compute a definition. Legality, features and code are all read from it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Protocol
 
@@ -9,7 +8,10 @@ from autotune.codegen.profile import Profile
 from autotune.language.definition import Definition
 from autotune.language.expr import Tensor
 from autotune.spec.device import DeviceInfo
+from autotune.spec.errors import walking_a_definition
+from autotune.spec.integers import dense_strides
 from autotune.spec.program import Buffer, Launch, Program, Role
+from autotune.spec.sizes import Sizes, estimate, estimated_at, highest, setting, variables
 
 # When a kernel lets the next one start its set-up, on devices with dependent launch.
 OVERLAPS = ("exit", "start", "end")
@@ -40,32 +42,46 @@ class Stage(Protocol):
 
 
 class Plan:
-    """Constructing one checks that it is legal on the device."""
+    """Constructing one checks that it is legal on the device. That of a range is estimated at a `point` of it."""
 
     def __init__(
-        self, definition: Definition, device: DeviceInfo, stages: Sequence[Stage], overlap: str | None
+        self,
+        definition: Definition,
+        device: DeviceInfo,
+        stages: Sequence[Stage],
+        overlap: str | None,
+        point: Sizes | None = None,
     ) -> None:
         self.definition, self.device, self.stages, self.overlap = definition, device, tuple(stages), overlap
+        self.point = point
         self._timed: list[tuple[Stage, Profile, dict[str, float]]] = []
         for stage in stages:
-            profile = stage.profile(device)
+            profile = stage.profile(device).estimated()
             profile.check(device)
-            if not stage.output.is_constant:
+            if point:
+                with setting(estimated_at, point):
+                    profile = stage.profile(device).estimated()
+            if not self._is_prepared(stage):
                 self._timed.append((stage, profile, profile.analysis(device)))
         self.estimated_seconds = sum(analysis["seconds"] for _, _, analysis in self._timed)
+
+    def at(self, point: Sizes) -> "Plan":
+        return Plan(self.definition, self.device, self.stages, self.overlap, point)
 
     @cached_property
     def features(self) -> dict[str, float]:
         """Named numbers for the cost model. The slowest stage is described in full."""
         total = self.estimated_seconds
+        with setting(estimated_at, self.point):
+            flops, nbytes = estimate(self.definition.flops), estimate(self.definition.nbytes)
         slowest, profile, analysis = max(self._timed, key=lambda timed: timed[2]["seconds"])
         features = profile._asdict() | analysis | {f"{term}_share": analysis[term] / total for term in _ROOFLINE_TERMS}
         features |= {
             f"is_{type(slowest).__name__}": 1,
             "stages": len(self._timed),
             "estimate": total,
-            "flops": self.definition.flops,
-            "bytes": self.definition.nbytes,
+            "flops": flops,
+            "bytes": nbytes,
             "overlap": OVERLAPS.index(self.overlap) if self.overlap else -1,
         }
         for stage, own, _ in self._timed:
@@ -75,27 +91,52 @@ class Plan:
                 if isinstance(value, int):
                     features[f"{prefix}.{name}"] = value
                 elif type(value) is tuple:
-                    features.update((f"{prefix}.{name}{i}", part) for i, part in enumerate(value))
+                    features.update(
+                        (f"{prefix}.{name}{i}", highest(part))
+                        for i, part in enumerate(value)
+                        if isinstance(highest(part), int | float)
+                    )
         return features
 
-    def program(self) -> Program:
+    def program(self, for_views: bool = False) -> Program:
+        """That of a range is bound to the point."""
+        program = self.for_views() if for_views else self.unbound()
+        return program.at(self.point) if self.point else program
+
+    def unbound(self) -> Program:
+        """With a range's sizes as variables, for dense arrays."""
+        views = (each for each in self.definition.inputs + self.definition.outputs if each.layout)
+        pairs = (pair for each in views for pair in zip(each.layout, (0, *dense_strides(each.shape)), strict=False))
+        dense = {name: value for size, value in pairs for name in variables(size)}
+        return self.for_views().at(dense) if dense else self.for_views()
+
+    @walking_a_definition()
+    def for_views(self) -> Program:
+        """With the layouts of views as variables too."""
         definition = self.definition
         tensors = {tensor.name: tensor for tensor in definition.inputs + definition.outputs}
         prepare: list[Launch] = []
         run: list[Launch] = []
         for stage in self.stages:
-            launch, used = _generate(stage, self.device, self.overlap)
+            # With no overlap, configs that pack alike have equal launches for it, and share the result.
+            is_prepared = self._is_prepared(stage)
+            launch, used = _generate(stage, self.device, None if is_prepared else self.overlap)
             tensors = tensors | used
-            if stage.output.is_constant:
-                prepare.append(replace(launch, dependent=False))
-            else:
-                run.append(launch)
-        buffers = (Buffer(name, tensor.nbytes, self._role(tensor)) for name, tensor in tensors.items())
+            (prepare if is_prepared else run).append(launch)
+        buffers = (Buffer(n, t.nbytes, self._role(t), t.updates.name if t.updates else "") for n, t in tensors.items())
         return Program(tuple(buffers), tuple(prepare), tuple(run))
+
+    def _is_prepared(self, stage: Stage) -> bool:
+        """An output is written in every call, even if it reads nothing."""
+        return stage.output.is_constant and self._role(stage.output) != "output"
 
     def _role(self, tensor: Tensor) -> Role:
         if any(tensor.name == output.name for output in self.definition.outputs):
             return "output"
+        if any(tensor is output.updates for output in self.definition.outputs):
+            return "updated"
+        if tensor.by_value:
+            return "scalar"
         if tensor.body is None:
             return "constant" if tensor.is_constant else "input"
         return "packed" if tensor.is_constant else "scratch"

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from autotune.spec.device import DeviceInfo
 from autotune.spec.integers import ceil_div, round_up
+from autotune.spec.sizes import Size, estimate, estimated_at
 
 # Typical of recent GPUs and CPUs. The estimate only has to rank: the cost model learns the rest.
 _REGISTERS_PER_UNIT = 65536
@@ -16,13 +17,15 @@ _GPU_CACHE_BYTES_PER_CYCLE = 60
 _CPU_LAUNCH_CYCLES = 30000
 _CPU_CACHE_BYTES_PER_CYCLE = 24
 
+MOST_STATEMENTS = 600  # that an OpenCL kernel unrolls: compile time grows faster than their number
+
 
 class Illegal(Exception):
     """A config breaks a constraint or a limit of the device. The message names which."""
 
 
 def require(condition: object, reason: str) -> None:
-    if not condition:
+    if not condition and not estimated_at.get():  # a range's config is legal or not for all of it
         raise Illegal(reason)
 
 
@@ -38,8 +41,12 @@ class Profile(NamedTuple):
     useful: float = 1.0  # the share of the work that is not padding
     access_bytes: int = 16  # of one global load
     busy_warps: int = 8  # that keep a compute unit's arithmetic busy
-    tail_instructions: int = 0  # for each output, during which a block multiplies nothing
+    epilogue_instructions: int = 0  # for each output, during which a block multiplies nothing
     cluster: int = 1
+
+    def estimated(self) -> "Profile":
+        """With numbers for its sizes."""
+        return Profile(*map(estimate, self)) if Size in map(type, self) else self
 
     def check(self, device: DeviceInfo) -> None:
         if self.threads > device.max_threads:

@@ -1,36 +1,30 @@
 """The ways to a task's result on the CPU: NumPy with its BLAS, and ONNX Runtime where it is installed."""
 
 import importlib.util
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from autotune.jobs.peer import Peer
-from autotune.language.contiguous import reach, view_of
+from autotune.jobs.peer import Peer, by_input_channel, by_the_clock
 from autotune.language.reference import Array
-from autotune.language.task import Task
-from autotune.measure.local import usable_cores
-from autotune.runtime.base import as_bytes
+from autotune.operators.contiguous import reach, view_of
+from autotune.operators.products import CONVOLUTIONS
+from autotune.operators.quantization import is_quantized
+from autotune.operators.task import Task
+from autotune.ops.quantized import stored_codes
+from autotune.runtime.base import as_bytes, usable_cores
 from autotune.spec.dtypes import numpy_dtype
 
 Arrays = dict[str, Array]
 
-
-def _timer(run_all: Callable[[], object], calls: int) -> Callable[[], float]:
-    def seconds() -> float:
-        start = time.perf_counter()
-        run_all()
-        return (time.perf_counter() - start) / calls
-
-    return seconds
+_CONTRIBUTED = "com.microsoft"
 
 
 def _numpy_peer(name: str, way: Callable[[Arrays], Array], inputs: Arrays, sets: int, calls: int) -> Peer:
     copies = [{key: array.copy() for key, array in inputs.items()} for _ in range(sets)]
     result = way(copies[0]).copy()
-    return Peer(name, result, _timer(lambda: [way(copies[call % sets]) for call in range(calls)], calls))
+    return Peer(name, result, by_the_clock(lambda: [way(copies[call % sets]) for call in range(calls)], calls))
 
 
 def _numpy_matmul(task: Task) -> Callable[[Arrays], Array]:
@@ -93,13 +87,17 @@ class _Graph:
     def call(self, number: int) -> str:
         task, names = self._task, {name: f"{name}{number}" for name in self._arrays}
         for name, array in self._arrays.items():
-            is_constant = name == "bias" or (name == "w" and task.weight == "constant")
+            is_constant = name == "bias" or any(t.name == name and t.unchanging for t in task.definition.inputs)
             (self._constants if is_constant else self.feeds)[names[name]] = array.copy()
         operands = [names[name] for name in ("x", "w", "bias") if name in names]
-        if task.op == "conv2d":
-            y = self.node(
-                "Conv", *operands, strides=task.stride, pads=task.pad, dilations=task.dilation, group=task.groups
-            )
+        if task.op in CONVOLUTIONS:
+            window = {"strides": task.stride, "pads": task.pad, "dilations": task.dilation, "group": task.groups}
+            if task.op == "conv2d":
+                y = self.node("Conv", *operands, **window)
+            else:
+                y = self.node("ConvTranspose", *operands, **window, output_padding=task.output_pad)
+        elif is_quantized(task.values):
+            y = self._matmul_nbits(names)
         elif task.op == "dense":
             y = self.node("Gemm", *operands, transB=1)
         else:
@@ -109,6 +107,15 @@ class _Graph:
         if task.residual:
             y = self.node(task.residual.capitalize(), y, names["residual"])
         return self._activate(task.post, y)
+
+    def _matmul_nbits(self, names: dict[str, str]) -> str:
+        """With whole zero points, which its fast kernels need."""
+        task, arrays = self._task, self._arrays
+        zeros = stored_codes(np.rint(arrays.get("zeros", 0 * arrays["scales"])), "uint4")
+        codes = self._constants[names["w"]] = self._constants[names["w"]].reshape(task.n, -1, task.group // 2)
+        sizes = {"K": task.k, "N": len(codes), "bits": 4, "block_size": task.group}
+        y = self.node("MatMulNBits", names["x"], names["w"], names["scales"], zeros, domain=_CONTRIBUTED, **sizes)
+        return self.node("Add", y, names["bias"]) if task.bias else y
 
     def session(self, outputs: list[str]) -> Any:
         import onnxruntime
@@ -124,37 +131,53 @@ class _Graph:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = usable_cores(), 3
         options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, not within one
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+        opsets = [helper.make_opsetid("", 20), helper.make_opsetid(_CONTRIBUTED, 1)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
         return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
 def onnx_result(task: Task, inputs: Arrays) -> Array:
-    graph = _Graph(task, _channels_first(inputs))
+    graph = _Graph(task, _channels_first(task, inputs))
     [y] = graph.session([graph.call(0)]).run(None, graph.feeds)
-    return y.transpose(0, 2, 3, 1) if task.op == "conv2d" else y
+    return y.transpose(0, 2, 3, 1) if task.op in CONVOLUTIONS else y
 
 
-def _channels_first(inputs: Arrays) -> Arrays:
+def _channels_first(task: Task, inputs: Arrays) -> Arrays:
     """The layout that ONNX Runtime is fast in."""
+    if task.op == "conv2d_transpose":
+        inputs = inputs | {"w": by_input_channel(task, inputs["w"])}
     return {name: np.ascontiguousarray(a.transpose(0, 3, 1, 2)) if a.ndim == 4 else a for name, a in inputs.items()}
 
 
 def _onnx_peer(task: Task, inputs: Arrays, calls: int) -> Peer:
-    graph = _Graph(task, _channels_first(inputs))
+    graph = _Graph(task, _channels_first(task, inputs))
     rank = inputs["x"].ndim
     # Keeping one element lets every call reuse the same output memory, as ours do.
     corners = [
         graph.node("Slice", graph.call(n), np.zeros(rank, np.int64), np.ones(rank, np.int64)) for n in range(calls)
     ]
     session, feeds = graph.session(corners), graph.feeds
-    return Peer("onnxruntime", onnx_result(task, inputs), _timer(lambda: session.run(None, feeds), calls))
+    result = None if "zeros" in inputs else onnx_result(task, inputs)  # which it has rounded
+    return Peer("onnxruntime", result, by_the_clock(lambda: session.run(None, feeds), calls))
+
+
+def _has_onnx() -> bool:
+    return all(map(importlib.util.find_spec, ("onnxruntime", "onnx")))
+
+
+def _suits_matmul_nbits(task: Task) -> bool:
+    is_four_bits = (task.weight_dtype, task.dtype, task.input_dtype) == ("uint4", "float32", None)
+    return is_four_bits and task.group in (16, 32, 64, 128, 256) and task.k % (2 * task.group) == 0
 
 
 def peers(task: Task, inputs: Arrays, sets: int, calls: int) -> Iterator[Peer]:
     if task.op == "contiguous":
         yield _numpy_peer("numpy", _numpy_copy(task), inputs, sets, calls)
+    elif is_quantized(task.values):
+        if _suits_matmul_nbits(task) and _has_onnx():
+            yield _onnx_peer(task, inputs, min(sets, calls))
     elif task.dtype == "float32":  # neither library has fast half-precision kernels for a CPU
-        if task.op != "conv2d" and {task.act, task.post} <= {None, "relu"}:
+        if task.op not in CONVOLUTIONS and {task.act, task.post} <= {None, "relu"}:
             yield _numpy_peer("numpy", _numpy_matmul(task), inputs, sets, calls)
-        if importlib.util.find_spec("onnxruntime") and importlib.util.find_spec("onnx"):
+        if _has_onnx():
             yield _onnx_peer(task, inputs, min(sets, calls))

@@ -36,7 +36,7 @@ def time_with_peers(measurer: LocalMeasurer, target: Target, problem: Problem, t
 
 def _answer(job: _Job) -> wire.Results:
     from autotune.jobs.side_by_side import time_side_by_side
-    from autotune.language.task import Task
+    from autotune.operators.task import Task
 
     try:
         task = Task.parse(job.trials.peers_of)

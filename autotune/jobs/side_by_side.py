@@ -3,20 +3,24 @@
 import importlib.util
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from autotune.jobs.peer import Peer, has_peers
-from autotune.language.task import Task
-from autotune.measure.harness import Harness, Trial
+from autotune.jobs.unquantized import as_unquantized, in_floats
+from autotune.language.reference import Array
+from autotune.measure.harness import Harness, Trial, input_sets
 from autotune.measure.local import exclusive_use
 from autotune.measure.protocol import Problem
 from autotune.measure.remote.wire import PeerTime
+from autotune.operators.quantization import is_quantized
+from autotune.operators.task import Task
 from autotune.runtime.targets import Target, open_device
 from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import numpy_dtype
-from autotune.spec.errors import AutotuneError, NoKernelError
+from autotune.spec.errors import AutotuneError, AutotuneWarning, NoKernelError
 from autotune.spec.program import Program
 
 _ROUNDS = 15
@@ -36,9 +40,8 @@ def time_side_by_side(
                 raise NoKernelError(f"the {name} config of {task} is wrong: {trial.result().message}")
             trial.calibrate()
         calls = max(trial.calls for trial in trials.values())
-        peers = list(_peers(task, device.info, problem, harness.sets, calls, with_torch_compile))
-        for peer in peers:
-            _check_peer(task, peer, problem)
+        offered = list(_peers(task, device.info, problem, harness.sets, calls, with_torch_compile))
+        peers = [peer for peer in offered if _agrees(task, peer, problem)]
         samplers = {name: trial.sample for name, trial in trials.items()}
         times = medians(samplers | {peer.name: peer.sample for peer in peers}, device.info.is_cpu)
     return {name: times[name] for name in programs}, [
@@ -69,7 +72,18 @@ def _peers(
         )
         for tensor in definition.inputs
     }
-    if device.is_cpu:
+    if is_quantized(task.values):
+        plain, decoded = in_floats(task, inputs, device.is_cpu)
+        fewer = input_sets(device, sum(each.nbytes for each in decoded.values()))
+        for peer in _libraries(plain, device, decoded, fewer, calls, with_compile):
+            yield as_unquantized(peer, task, plain)
+    yield from _libraries(task, device, inputs, sets, calls, with_compile)
+
+
+def _libraries(
+    task: Task, device: DeviceInfo, inputs: dict[str, Array], sets: int, calls: int, with_compile: bool
+) -> Iterator[Peer]:
+    if device.is_cpu and task.op != "attention":
         from autotune.jobs import cpu_peers
 
         yield from cpu_peers.peers(task, inputs, sets, calls)
@@ -77,20 +91,34 @@ def _peers(
         import torch
 
         same_model = [n for n in range(torch.cuda.device_count()) if torch.cuda.get_device_name(n) == device.name]
-        if same_model:
+        if task.op == "attention" and (same_model or device.is_cpu):
+            from autotune.jobs import attention_peers
+
+            yield from attention_peers.peers(task, inputs, sets, calls, None if device.is_cpu else same_model[0])
+        elif same_model and is_quantized(task.values):
+            from autotune.jobs import quantized_peers
+
+            yield from quantized_peers.peers(task, inputs, sets, calls, same_model[0])
+        elif same_model:
             from autotune.jobs import torch_peers
 
             yield from torch_peers.peers(task, inputs, sets, calls, same_model[0], with_compile)
 
 
-def _check_peer(task: Task, peer: Peer, problem: Problem) -> None:
+def _agrees(task: Task, peer: Peer, problem: Problem) -> bool:
+    """Attention has many peers, which differ on odd shapes. Elsewhere only an optional one may disagree."""
     if peer.result is None:
-        return
+        return True
     if problem.tolerance:
         expected = np.frombuffer(problem.expected, np.float32)
-        error = np.abs(peer.result.reshape(-1) - expected).max()
+        is_defined = expected != 0 if task.op == "attention" else True  # libraries differ on a query with no key
+        error = np.abs(peer.result.reshape(-1) - expected).max(where=is_defined, initial=0)
         is_right = error <= _PEER_SLACK * problem.tolerance * np.abs(expected).max()
     else:
         is_right = np.array_equal(peer.result, np.frombuffer(problem.expected, np.uint8))
     if not is_right:
-        raise AutotuneError(f"{peer.name} gives another result for {task}, so its time cannot be compared")
+        message = f"{peer.name} gives another result for {task}, so its time cannot be compared"
+        if task.op != "attention" and not peer.is_optional:
+            raise AutotuneError(message)
+        warnings.warn(message, AutotuneWarning, stacklevel=1)
+    return bool(is_right)

@@ -1,24 +1,30 @@
 """The ways that PyTorch offers to a task's result on a CUDA device, through cuBLAS and cuDNN."""
 
 import math
+import operator
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from autotune.jobs.peer import Peer
-from autotune.language.contiguous import reach, view_of
+from autotune.jobs import cublaslt_peers
+from autotune.jobs.peer import Peer, by_input_channel
 from autotune.language.reference import Array
-from autotune.language.task import Task
+from autotune.operators.contiguous import reach, view_of
+from autotune.operators.products import CONVOLUTIONS
+from autotune.operators.task import Task
 from autotune.runtime.base import as_bytes
+from autotune.spec.errors import AutotuneWarning
 
 Tensors = dict[str, Any]
 
 _WITH_EXTRA_RELU = "cudnn-fused-relu"
+_WITHOUT_EPILOGUE = "cudnn-bare"  # PyTorch fuses none into a transposed convolution. This is as if it were free
 
 _IN_PLACE: dict[str | None, Callable[[Any], Any]] = {
     None: lambda y: y,
@@ -30,6 +36,34 @@ _IN_PLACE: dict[str | None, Callable[[Any], Any]] = {
     "gelu": torch.ops.aten.gelu_,
     "gelu_tanh": partial(torch.ops.aten.gelu_, approximate="tanh"),
 }
+
+
+class Way(NamedTuple):
+    name: str
+    call: Callable[[Tensors], Any]
+    tensors: Tensors  # in the form that it is fastest with, which is made beforehand
+    is_comparable: bool = True  # whether its result is meant to be the task's
+
+
+def on_device(arrays: dict[str, Array], device: str) -> Tensors:
+    raw = {name: torch.from_numpy(as_bytes(array).copy()).to(device) for name, array in arrays.items()}
+    return {name: raw[name].view(getattr(torch, each.dtype.name)).reshape(each.shape) for name, each in arrays.items()}
+
+
+def peer_of(way: Way, timer: Callable[..., Callable[[], float]], sets: int, calls: int) -> Iterator[Peer]:
+    """None if it has no kernel for the shape. Any other fault is told, and does not stop the others."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # each back end that is left out says why
+            result = np.asarray(way.call(way.tensors).float().cpu())
+        copies = [{name: tensor.clone() for name, tensor in way.tensors.items()} for _ in range(sets)]
+        yield Peer(way.name, result if way.is_comparable else None, timer(way.call, copies, calls))
+    except Exception as error:
+        if not any(words in str(error) for words in ("No available kernel", "No viable backend")):
+            warnings.warn(f"{way.name} is left out: {error}", AutotuneWarning, stacklevel=1)
+
+
+def with_epilogue(task: Task, y: Any, given: Tensors) -> Any:
+    return _tail(task, y.add_(given["bias"]) if task.bias else y, given)
 
 
 def _tail(task: Task, y: Any, given: Tensors, has_activated: bool = False) -> Any:
@@ -47,8 +81,7 @@ def _matmul_ways(task: Task) -> dict[str, Callable[[Tensors], Any]]:
         return _tail(task, torch._addmm_activation(t["bias"], t["x"], t["w"].T, use_gelu=task.act != "relu"), t, True)
 
     def batched(t: Tensors) -> Any:
-        y = torch.bmm(t["x"], t["w"].mT)
-        return _tail(task, y.add_(t["bias"]) if task.bias else y, t)
+        return with_epilogue(task, torch.bmm(t["x"], t["w"].mT), t)
 
     if task.op == "batch_matmul":
         return {"cublas": batched}
@@ -81,6 +114,24 @@ def _conv_ways(task: Task) -> dict[str, Callable[[Tensors], Any]]:
     elif (task.act, task.residual, task.post) == (None, "add", "relu"):
         ways["cudnn-fused"] = with_residual
     return ways
+
+
+def _transposed_ways(task: Task) -> dict[str, Callable[[Tensors], Any]]:
+    top, left, bottom, right = task.pad
+    # PyTorch cuts both ends alike, and adds less than a stride.
+    is_native = (top, left) == (bottom, right) and all(map(operator.lt, task.output_pad, task.stride))
+    window = (task.stride, *(((top, left), task.output_pad) if is_native else (0, 0)), task.groups, task.dilation)
+    edges = (-left, task.output_pad[1] - right, -top, task.output_pad[0] - bottom)
+
+    def bare(t: Tensors) -> Any:
+        y = functional.conv_transpose2d(t["x"], t["w"], None, *window)
+        return y if is_native else functional.pad(y, edges)
+
+    def separate(t: Tensors) -> Any:
+        return _tail(task, bare(t).add_(t["bias"][:, None, None]) if task.bias else bare(t), t)
+
+    has_epilogue = task.bias or task.act or task.residual
+    return {"cudnn-separate": separate} | ({_WITHOUT_EPILOGUE: bare} if has_epilogue else {})
 
 
 def graph_timer(way: Callable[[Tensors], Any], sets: list[Tensors], calls: int) -> Callable[[], float]:
@@ -130,20 +181,20 @@ def peers(
     task: Task, inputs: dict[str, Array], sets: int, calls: int, ordinal: int, with_compile: bool
 ) -> Iterator[Peer]:
     torch.cuda.set_device(ordinal)
-    dtype = getattr(torch, task.dtype)
-    given = {name: torch.from_numpy(as_bytes(array).copy()).cuda().view(dtype) for name, array in inputs.items()}
+    if task.op == "conv2d_transpose":
+        inputs = inputs | {"w": by_input_channel(task, inputs["w"])}
+    given = on_device(inputs, "cuda")
     if task.op == "contiguous":
         yield from _copy_peers(task, given["x"], sets, calls)
         return
-    given = {name: tensor.reshape(inputs[name].shape) for name, tensor in given.items()}
     layouts = {"": given}
-    if task.op == "conv2d":
+    if task.op in CONVOLUTIONS:
         nhwc = {name: tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor for name, tensor in given.items()}
         layouts = {
             "-nhwc": nhwc,
             "-nchw": {name: t.clone(memory_format=torch.contiguous_format) for name, t in nhwc.items()},
         }
-    ways = _conv_ways(task) if task.op == "conv2d" else _matmul_ways(task)
+    ways = {"conv2d": _conv_ways, "conv2d_transpose": _transposed_ways}.get(task.op, _matmul_ways)(task)
 
     with ExitStack() as settings:
         use_tf32 = task.precision == "tf32"
@@ -166,7 +217,8 @@ def peers(
                 result = np.asarray((y.permute(0, 2, 3, 1) if layout else y).float().cpu())
                 yield Peer(
                     name,
-                    None if name.startswith(_WITH_EXTRA_RELU) else result,
+                    None if name.startswith((_WITH_EXTRA_RELU, _WITHOUT_EPILOGUE)) else result,
                     graph_timer(way, copies, calls),
                     is_vendor=name != "torch.compile",
                 )
+            yield from cublaslt_peers.peers(task, copies, calls, graph_timer)

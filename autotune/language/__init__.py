@@ -1,1 +1,1 @@
-"""The definition language, the built-in operators, workload strings and the reference."""
+"""The definition language: expressions, their types and bounds, and the reference."""

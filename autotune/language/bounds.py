@@ -1,17 +1,19 @@
-"""Refuses a definition in which an index can leave its tensor."""
+"""Refuses a definition in which types do not fit, or an index made of axes can leave its tensor."""
 
 import numpy as np
 
-from autotune.language.expr import Access, Axis, Call, Const, Expr, Reduce, is_condition, operands, volume
+from autotune.language.expr import LOGIC, Access, Axis, Call, Const, Expr, External, Reduce, operands, volume
 from autotune.language.linear import linear
 from autotune.language.reference import values_over
+from autotune.spec.dtypes import BOOL, ELEMENT_TYPES
 from autotune.spec.errors import WorkloadError
 
-_CONDITIONS = {"where": 1, "not": 1, "and": 2, "or": 2}  # how many of the first arguments must be conditions
 _MOST_POINTS = 1 << 24  # that are tried one by one, where intervals prove nothing
 
 
 def check_body(name: str, body: Expr, axes: tuple[Axis, ...]) -> None:
+    if isinstance(body, External):
+        return
     if any(axis not in axes for axis in body.free_axes):
         raise WorkloadError(f"{name} uses an axis that is neither one of its indices nor reduced over")
     seen: set[tuple[Expr, tuple[Expr, ...]]] = set()
@@ -35,29 +37,39 @@ def check_body(name: str, body: Expr, axes: tuple[Axis, ...]) -> None:
 
 def _check_node(name: str, node: Expr, conditions: tuple[Expr, ...]) -> None:
     if isinstance(node, Access):
+        if node.dtype not in ELEMENT_TYPES:
+            advice = "float32" if node.dtype.is_float else f"one of {', '.join(ELEMENT_TYPES)}"
+            raise WorkloadError(f"{node.tensor.label} is {node.dtype}, which only an external reads: cast to {advice}")
         for position, (index, extent) in enumerate(zip(node.indices, node.tensor.shape, strict=True)):
             where = f"in {name}, axis {position} of {node.tensor.label}"
-            if not index.is_index:
+            if index.is_index:
+                low, high = _range(index, extent, conditions)
+                if low < 0 or high >= extent:
+                    raise WorkloadError(f"{where} has length {extent}, but its index can be {low if low < 0 else high}")
+            elif _is_of_axes_alone(index):
                 raise WorkloadError(f"{where} needs an index made of axes and whole numbers, with + - * // %")
-            low, high = _range(index, extent, conditions)
-            if low < 0 or high >= extent:
-                raise WorkloadError(f"{where} has length {extent}, but its index can be {low if low < 0 else high}")
+            elif index.dtype.kind not in ("int", "uint"):
+                raise WorkloadError(f"{where} needs an index that is a whole number, not {index.dtype}: cast it")
     elif isinstance(node, Call) and node.op in ("floordiv", "mod"):
-        if not (node.is_index and isinstance(divisor := node.args[1], Const) and divisor.value > 0):
-            raise WorkloadError(f"in {name}, // and % need an index on the left and a positive number on the right")
-    elif isinstance(node, Call) and not all(map(is_condition, node.args[: _CONDITIONS.get(node.op, 0)])):
-        raise WorkloadError(f"in {name}, where, &, | and ~ need comparisons, each in its own parentheses")
+        if node.dtype.is_float or (isinstance(divisor := node.args[1], Const) and not divisor.value):
+            raise WorkloadError(f"in {name}, // and % need whole numbers, and a divisor that is not zero")
+    elif isinstance(node, Call) and any(arg.dtype != BOOL for arg in node.args[: LOGIC.get(node.op, 0)]):
+        raise WorkloadError(f"in {name}, where, &, | and ~ need comparisons, each in its own parentheses, or bools")
+
+
+def _is_of_axes_alone(expr: Expr) -> bool:
+    return not any(isinstance(node, Access | Reduce) for node in expr.walk())
 
 
 def _range(index: Expr, extent: int, conditions: tuple[Expr, ...]) -> tuple[int, int]:
-    low, high = _interval(index)
+    low, high = interval(index)
     axes = index.free_axes
     if (low >= 0 and high < extent) or volume(axes) > _MOST_POINTS:
         return low, high
     usable = []
     for condition in conditions:
         wider = tuple(dict.fromkeys(axes + condition.free_axes))
-        on_axes_alone = not any(isinstance(node, Access | Reduce) for node in condition.walk())
+        on_axes_alone = _is_of_axes_alone(condition)
         if on_axes_alone and set(condition.free_axes) <= set(index.free_axes):
             usable.append(condition)
         elif on_axes_alone and set(condition.free_axes) & set(index.free_axes) and volume(wider) <= _MOST_POINTS:
@@ -68,11 +80,11 @@ def _range(index: Expr, extent: int, conditions: tuple[Expr, ...]) -> tuple[int,
     return (int(reached.min()), int(reached.max())) if reached.size else (0, 0)
 
 
-def _interval(index: Expr) -> tuple[int, int]:
+def interval(index: Expr) -> tuple[int, int]:
     if form := linear(index):
         return form.lowest, form.highest
     assert isinstance(index, Call)
-    (a, b), (c, d) = map(_interval, index.args)
+    (a, b), (c, d) = map(interval, index.args)
     if index.op in ("floordiv", "mod"):
         return (a // max(1, c), b // max(1, c)) if index.op == "floordiv" else (0, c - 1)
     ends = {

@@ -3,17 +3,32 @@
 import inspect
 import numbers
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from autotune.language import tail
 from autotune.language.bounds import check_body
-from autotune.language.expr import Axis, Call, Expr, ExprLike, External, Reduce, Tensor, as_expr, call, substitute
+from autotune.language.expr import (
+    Axis,
+    Call,
+    Expr,
+    ExprLike,
+    External,
+    Reduce,
+    Scalar,
+    Tensor,
+    as_expr,
+    call,
+    converted,
+    declarations,
+    substitute,
+)
+from autotune.spec.dtypes import ELEMENT_TYPES, FLOATS, RESULT_TYPES, any_type
 from autotune.spec.errors import WorkloadError
+from autotune.spec.scalars import scalar_bytes
+from autotune.spec.sizes import as_number, lowest, varies
 
 _LARGEST_TABLE = 8192
 _MOST_AXES = 12
@@ -28,9 +43,11 @@ class Declarations:
     inputs: list[Tensor] = field(default_factory=list)
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by name, as the user gave them
     typed: set[Tensor] = field(default_factory=set)  # computed tensors whose dtype the user chose
+    examples: dict[str, bytes] = field(default_factory=dict)  # of scalars, by name
 
 
-declarations: ContextVar[Declarations] = ContextVar("autotune_declarations")
+def _is_length(value: object) -> bool:
+    return (isinstance(value, numbers.Integral) or varies(value)) and lowest(value) >= 1
 
 
 def _declare(name: str | None, shape: Shape) -> tuple[Declarations, str, tuple[int, ...]]:
@@ -43,17 +60,26 @@ def _declare(name: str | None, shape: Shape) -> tuple[Declarations, str, tuple[i
     if f"{name}_" in scope.shapes:
         raise WorkloadError(f"two tensors are named {name}")
     lengths = tuple(shape) if isinstance(shape, Sequence) else (shape,)
-    if len(lengths) > _MOST_AXES or not all(isinstance(n, numbers.Integral) and n >= 1 for n in lengths):
+    if len(lengths) > _MOST_AXES or not all(map(_is_length, lengths)):
         raise WorkloadError(f"the shape of {name} must be up to {_MOST_AXES} positive whole numbers, not {shape!r}")
-    scope.shapes[f"{name}_"] = tuple(map(int, lengths))
+    scope.shapes[f"{name}_"] = tuple(n if varies(n) else int(n) for n in lengths)
     return scope, f"{name}_", scope.shapes[f"{name}_"]
 
 
 def tensor(name: str, shape: Shape, dtype: str = "float32", constant: bool = False) -> Tensor:
     """An input. What is computed from `constant` inputs alone is computed once, and is not timed."""
     scope, name, lengths = _declare(name, shape)
-    scope.inputs.append(Tensor(name, lengths or (1,), tail.float_type(dtype), unchanging=constant))
+    scope.inputs.append(Tensor(name, lengths or (1,), any_type(dtype), unchanging=constant))
     return scope.inputs[-1]
+
+
+def scalar(name: str, dtype: str = "float32", example: float | None = None) -> Scalar:
+    """An input that is passed by value. Candidates are checked and timed at `example`, or else at a random number."""
+    scope, name, _ = _declare(name, ())
+    scope.inputs.append(held := Tensor(name, (1,), any_type(dtype, RESULT_TYPES), by_value=True))
+    if example is not None:
+        scope.examples[name] = scalar_bytes(held.label, example, held.dtype)
+    return Scalar(held, (as_expr(0),))
 
 
 def table(values: Any, name: str | None = None) -> Tensor:
@@ -70,15 +96,15 @@ def table(values: Any, name: str | None = None) -> Tensor:
 
 def axis(extent: int) -> Axis:
     """An axis to reduce over."""
-    if not isinstance(extent, numbers.Integral) or extent < 1:
+    if not _is_length(extent):
         raise WorkloadError(f"an axis needs a positive whole length, not {extent!r}")
-    return Axis(int(extent))
+    return Axis(extent if varies(extent) else int(extent))
 
 
 def compute(
     shape: Shape, element: Callable[..., ExprLike], name: str | None = None, dtype: str | None = None
 ) -> Tensor:
-    """The tensor whose element at each index is `element(*index)`. Arithmetic is in float32."""
+    """The tensor whose element at each index is `element(*index)`."""
     scope, name, lengths = _declare(name, shape)
     axes = tuple(Axis(extent, f"i{position}") for position, extent in enumerate(lengths or (1,)))
     try:
@@ -86,20 +112,42 @@ def compute(
     except TypeError:
         raise WorkloadError(f"the function for {name[:-1]} must take {len(lengths)} indices") from None
     body = as_expr(element(*axes[: len(lengths)]))
-    check_body(name[:-1], body, axes)
-    if isinstance(body, Call) and body.op.startswith("as_") and dtype is None:  # storing does the rounding
-        dtype, body = body.op.removeprefix("as_"), body.args[0]
-    result = Tensor(name, lengths or (1,), tail.float_type(dtype or "float32"), axes, body)
+    if not as_number.get():  # a range is checked at its ends
+        check_body(name[:-1], body, axes)
+    dtype = any_type(dtype, RESULT_TYPES if isinstance(body, External) else ELEMENT_TYPES) if dtype else None
+    if isinstance(body, Call) and body.op.startswith("as_") and dtype is None:
+        dtype, body = body.dtype, body.args[0]
+    if dtype and dtype not in FLOATS and not isinstance(body, External):  # for those, storing does the rounding
+        body = converted(body, dtype)
+    result = Tensor(name, lengths or (1,), dtype or ("float32" if body.dtype.is_float else body.dtype), axes, body)
     if dtype:
         scope.typed.add(result)
     return result
 
 
-def external(shape: Shape, function: Callable[..., Any], *inputs: Tensor, dtype: str | None = None) -> Tensor:
-    """`function` of the inputs as float64 NumPy arrays: a reference for a workload that only templates schedule."""
-    if not callable(function) or not all(isinstance(each, Tensor) for each in inputs):
-        raise WorkloadError("external takes a shape, a NumPy function, and the tensors that it is called with")
-    return compute(shape, lambda *_: External(function, inputs), dtype=dtype)
+def external(
+    shape: Shape,
+    function: Callable[..., Any],
+    *inputs: Tensor | Scalar,
+    dtype: str | None = None,
+    updates: Tensor | None = None,
+) -> Tensor:
+    """`function` of the inputs as NumPy arrays, floats as float64: a reference that only templates schedule.
+
+    With `updates`, kernels write the result to that input, and take no further pointer for it.
+    """
+    tensors = tuple(each.tensor if isinstance(each, Scalar) else each for each in inputs)
+    if not callable(function) or not all(isinstance(each, Tensor) for each in tensors):
+        raise WorkloadError("external takes a shape, a NumPy function, and the tensors and scalars to call it with")
+    if updates is None:
+        return compute(shape, lambda *_: External(function, tensors), dtype=dtype)
+    if not isinstance(updates, Tensor) or updates.body or updates.table or updates.unchanging:
+        raise WorkloadError("updates must be an input made by autotune.tensor, and not a constant one")
+    result = compute(shape, lambda *_: External(function, tensors, updates), dtype=dtype or updates.dtype)
+    if (result.shape, result.dtype) != (updates.shape, updates.dtype):
+        theirs, own = (f"{each.dtype} of shape {each.shape}" for each in (updates, result))
+        raise WorkloadError(f"a result that is {own} cannot update {updates.label}, which is {theirs}")
+    return result
 
 
 def _reduce(op: str, body: ExprLike, given: tuple[Axis | Sequence[Axis], ...]) -> Expr:
@@ -126,14 +174,24 @@ def min(body: ExprLike, *axes: Axis | Sequence[Axis]) -> Expr:
     return _reduce("minimum", body, axes)
 
 
+def argmax(body: ExprLike, axis: Axis) -> Expr:
+    """The first position of the largest value, or of a NaN, as int64."""
+    return _reduce("argmax", body, ([axis],))
+
+
+def argmin(body: ExprLike, axis: Axis) -> Expr:
+    """The first position of the smallest value, or of a NaN, as int64."""
+    return _reduce("argmin", body, ([axis],))
+
+
 def where(condition: Expr, if_true: ExprLike, if_false: ExprLike) -> Expr:
     """An index in either branch has to be in range only where that branch is taken."""
     return call("where", condition, if_true, if_false)
 
 
 def cast(value: ExprLike, dtype: str) -> Expr:
-    """Rounds to `dtype`. As the last step of a tensor, it also makes that the tensor's type."""
-    return call(f"as_{tail.float_type(dtype)}", value)
+    """Converts to `dtype`. As the last step of a tensor, it also makes that the tensor's type."""
+    return call(f"as_{any_type(dtype, ELEMENT_TYPES)}", value)
 
 
 def _unary(op: str) -> Callable[[ExprLike], Expr]:

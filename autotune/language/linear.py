@@ -1,8 +1,10 @@
 """Index expressions that are linear in their axes."""
 
 from dataclasses import dataclass
+from typing import cast
 
 from autotune.language.expr import Access, Axis, Call, Const, Expr
+from autotune.spec.sizes import always_below, highest, lowest
 
 
 @dataclass(frozen=True)
@@ -12,11 +14,11 @@ class Linear:
 
     @property
     def lowest(self) -> int:
-        return self.start + sum(min(0, step * (axis.extent - 1)) for axis, step in self.steps.items())
+        return self.start + sum(step * (axis.extent - 1) for axis, step in self.steps.items() if step < 0)
 
     @property
     def highest(self) -> int:
-        return self.start + sum(max(0, step * (axis.extent - 1)) for axis, step in self.steps.items())
+        return self.start + sum(step * (axis.extent - 1) for axis, step in self.steps.items() if step > 0)
 
     def plus(self, other: "Linear", factor: int) -> "Linear":
         steps = dict(self.steps)
@@ -30,7 +32,7 @@ ZERO = Linear({}, 0)
 
 def linear(expr: Expr) -> Linear | None:
     if isinstance(expr, Const):
-        return Linear({}, expr.value) if isinstance(expr.value, int) else None
+        return Linear({}, cast(int, expr.value)) if expr.is_index else None
     if isinstance(expr, Axis):
         return Linear({expr: 1}, 0)
     if not isinstance(expr, Call) or expr.op not in ("add", "sub", "mul"):
@@ -42,7 +44,8 @@ def linear(expr: Expr) -> Linear | None:
         return left.plus(right, 1 if expr.op == "add" else -1)
     if left.steps and right.steps:
         return None
-    return ZERO.plus(left, right.start) if left.steps else ZERO.plus(right, left.start)
+    form, factor = (left, right.start) if left.steps else (right, left.start)
+    return None if form.steps and lowest(factor) < 0 < highest(factor) else ZERO.plus(form, factor)
 
 
 def linear_indices(access: Access) -> list[Linear] | None:
@@ -51,7 +54,8 @@ def linear_indices(access: Access) -> list[Linear] | None:
 
 
 def stays_inside(forms: list[Linear], shape: tuple[int, ...]) -> bool:
-    return all(form.lowest >= 0 and form.highest < extent for form, extent in zip(forms, shape, strict=True))
+    ends = zip(forms, shape, strict=True)
+    return all(always_below(-1, form.lowest) and always_below(form.highest, extent) for form, extent in ends)
 
 
 def address(forms: list[Linear], strides: tuple[int, ...]) -> Linear:

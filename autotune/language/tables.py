@@ -1,17 +1,20 @@
 """Short sums with known coefficients, such as Winograd's transforms."""
 
 from autotune.language.expr import Access, Call, Expr, Reduce
+from autotune.spec.sizes import varies
 
 _LONGEST_SUM = 64
 _LARGEST_SIDE = 8
 
 
 def is_small_table(expr: Expr) -> bool:
-    return isinstance(expr, Access) and expr.tensor.table is not None and max(expr.tensor.shape) <= _LARGEST_SIDE
+    if not isinstance(expr, Access) or expr.tensor.table is None:
+        return False
+    return max(expr.tensor.shape) <= _LARGEST_SIDE and not expr.data_indices
 
 
 def is_short_sum(node: Reduce) -> bool:
-    return node.op == "add" and node.length <= _LONGEST_SUM
+    return node.op == "add" and not varies(node.length) and node.length <= _LONGEST_SUM
 
 
 def table_factor(node: Reduce) -> Access | None:

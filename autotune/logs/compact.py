@@ -1,7 +1,7 @@
 """The best records of logs of any size, in one pass.
 
 A late revocation can make any earlier record the best, so none may be dropped. Records therefore wait in a temporary
-file, and only a few numbers of each stay in memory. The rules are those of `best.ranked`, on columns.
+file, and only a few numbers of each stay in memory. Those tell which few of them `best.ranked` has to see.
 """
 
 import itertools
@@ -16,11 +16,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from autotune.logs.best import best_of
 from autotune.logs.files import Entry, PathLike, check_is_log, locked, log_files, read_logs, write_log
 from autotune.logs.record import Record
-from autotune.spec.errors import LogError
+from autotune.spec.errors import LogError, attempt
 
-_CONFIRMED, _TRIAL, _REVOCATION = range(3)  # the first two in their order of rank
+_CONFIRMED, _TRIAL, _REVOCATION = range(3)
 _FIELDS = {"group": "q", "config": "q", "time": "d", "seconds": "d", "start": "q", "size": "I", "kind": "B"}
 _ROW = struct.Struct(f"={''.join(_FIELDS.values())}")
 _KEPT_IN_MEMORY, _BATCH = 8 << 20, 1 << 16  # bytes
@@ -36,16 +37,17 @@ def compact(logs: Sequence[PathLike], output: Path) -> int:
     check_is_log(output)
     is_in_place = output.exists() and any(map(output.samefile, log_files(logs)))
     damaged: set[Path] = set()
-    try:
-        with locked(output) if is_in_place else nullcontext(), best_records(read_logs(logs, damaged)) as records:
-            if is_in_place and any(map(output.samefile, damaged)):
-                raise LogError(f"{output} has lines that could not be read, and would lose them: name another output")
-            first = list(itertools.islice(records, 1))
-            if damaged and not first:
-                raise LogError(f"no record could be read, so {output} is not written")
-            return write_log(output, itertools.chain(first, records))
-    except OSError as error:
-        raise LogError(f"cannot write the log {output}: {error.strerror}") from None
+    with (
+        attempt(f"write the log {output}", LogError),
+        locked(output) if is_in_place else nullcontext(),
+        best_records(read_logs(logs, damaged)) as records,
+    ):
+        if is_in_place and any(map(output.samefile, damaged)):
+            raise LogError(f"{output} has lines that could not be read, and would lose them: name another output")
+        first = list(itertools.islice(records, 1))
+        if damaged and not first:
+            raise LogError(f"no record could be read, so {output} is not written")
+        return write_log(output, itertools.chain(first, records))
 
 
 @contextmanager
@@ -53,16 +55,22 @@ def best_records(entries: Iterable[Entry]) -> Iterator[Iterator[Record]]:
     """For each workload and device model, in the order that they first appear. Entering reads all the entries."""
     decode = msgspec.msgpack.Decoder(Record).decode
     with tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY) as store:
-        try:
+        with attempt(f"write a temporary file in {tempfile.gettempdir()}", LogError):
             rows = _stored(entries, store)
-        except OSError as error:
-            raise LogError(f"cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}") from None
 
         def fetch(position: int) -> Record:
             store.seek(rows["start"][position])
             return decode(store.read(rows["size"][position]))
 
-        yield map(fetch, _winners(rows) if len(rows) else ())
+        yield filter(None, (_best(list(map(fetch, group))) for group in _contenders(rows)))
+
+
+def _best(records: list[Record]) -> Record | None:
+    nowhere = Path()
+    best = best_of(Entry(record, nowhere, 0) for record in records)
+    if best and best.result.confirmed and sum(record.result.confirmed for record in records) > 1:
+        best.result.round = best.result.round or int(best.result.time * 1e6)  # alone, it must still show that it won
+    return best
 
 
 def _stored(entries: Iterable[Entry], store: IO[bytes]) -> NDArray[Any]:
@@ -74,14 +82,14 @@ def _stored(entries: Iterable[Entry], store: IO[bytes]) -> NDArray[Any]:
         given, result, start = record.input, record.result, len(pending)
         if result.status == "ok":
             kind, seconds = _CONFIRMED if result.confirmed else _TRIAL, record.seconds
-            encode(record, pending, -1)
         elif record.revokes:
             kind, seconds = _REVOCATION, 0
         else:
             continue
+        encode(record, pending, -1)
         if given.target != target:
             target, model = given.target, hash(given.target.model)
-        group = hash((given.workload, given.definition, model))
+        group = hash((given.workload, given.definition, model, (given.at and given.point) or None))
         config = hash(encode_key(record.config)) ^ group
         rows += _ROW.pack(group, config, result.time, seconds, written + start, len(pending) - start, kind)
         if start > _BATCH:
@@ -92,23 +100,29 @@ def _stored(entries: Iterable[Entry], store: IO[bytes]) -> NDArray[Any]:
     return np.frombuffer(rows, np.dtype(list(_FIELDS.items())))
 
 
-def _winners(rows: NDArray[Any]) -> _Positions:
-    standing = _standing(rows)
-    standing = standing[np.lexsort([rows[name][standing] for name in ("time", "seconds", "kind", "group")])]
-    groups, firsts = np.unique(rows["group"][standing], return_index=True)
-    all_groups, appearances = np.unique(rows["group"], return_index=True)
-    return standing[firsts][np.argsort(appearances[np.searchsorted(all_groups, groups)])]
+def _contenders(rows: NDArray[Any]) -> Iterator[_Positions]:
+    """For each group, its records but for the trials that neither could win nor part two comparisons."""
+    kinds, groups = rows["kind"], rows["group"]
+    is_kept = kinds != _TRIAL
+    is_kept[_fastest_trials(rows)] = True
+    order = np.lexsort((rows["time"], groups))
+    order = order[kinds[order] != _REVOCATION]
+    is_kept[order[:-1][kinds[order[1:]] == _CONFIRMED]] = True
+    kept = np.flatnonzero(is_kept)
+    all_groups, appearances = np.unique(groups, return_index=True)
+    places = appearances[np.searchsorted(all_groups, groups[kept])]
+    kept, ends = kept[np.argsort(places, kind="stable")], np.cumsum(np.unique(places, return_counts=True)[1])
+    return (kept[start:end] for start, end in itertools.pairwise(itertools.chain([0], ends)))
 
 
-def _standing(rows: NDArray[Any]) -> _Positions:
-    """Records that no revocation of their config follows, less the confirmations that another one follows."""
+def _fastest_trials(rows: NDArray[Any]) -> _Positions:
+    """Of each group, among those that no revocation of their config follows."""
     order = np.lexsort((rows["time"], rows["config"]))
-    configs, kinds = rows["config"][order], rows["kind"][order]
-    revoked = _has_at_or_after(configs, np.flatnonzero(kinds == _REVOCATION))
-    confirmations = np.flatnonzero(kinds == _CONFIRMED)
-    earlier, later = confirmations[:-1], confirmations[1:]
-    revoked[earlier[configs[earlier] == configs[later]]] = True
-    return np.sort(order[~revoked])
+    kinds = rows["kind"][order]
+    revoked = _has_at_or_after(rows["config"][order], np.flatnonzero(kinds == _REVOCATION))
+    trials = np.sort(order[~revoked & (kinds == _TRIAL)])
+    trials = trials[np.lexsort([rows[name][trials] for name in ("time", "seconds", "group")])]
+    return trials[np.unique(rows["group"][trials], return_index=True)[1]]
 
 
 def _has_at_or_after(configs: NDArray[np.int64], marked: _Positions) -> NDArray[np.bool_]:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator
@@ -9,16 +10,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from autotune.logs.lines import line_of, parse_line
-from autotune.logs.record import Record
+from autotune.logs.lines import joined, line_of, parse_line
+from autotune.logs.record import FORMAT_VERSION, RANGE_VERSION, Record
 from autotune.logs.tvm import is_tvm_log, is_tvm_record, retuning_advice
 from autotune.spec.drafts import replacing
-from autotune.spec.errors import AutotuneWarning, LogError
-from autotune.spec.text import LongLineError, numbered_lines
+from autotune.spec.errors import AutotuneWarning, LogError, attempt
+from autotune.spec.text import numbered_lines
 
 PathLike = str | os.PathLike[str]
 
+_SUFFIXES = (".log", ".jsonl")
 _MOST_WARNINGS = 10  # for a file
+# How our records start, of any format version. No other program's "version" is taken for one.
+_HEAD = re.compile(r'\[?\{\s*"version":\s*\d+,\s*"input":\s*\{\s*"workload"')
+_HEADS_AS_WRITTEN = [f'{{"version": {each}, "input": {{"workload"' for each in (FORMAT_VERSION, RANGE_VERSION)]
 
 
 class Entry(NamedTuple):
@@ -40,7 +45,7 @@ def log_files(paths: Iterable[PathLike]) -> list[Path]:
         path = Path(given).expanduser()
         if not path.exists():
             raise LogError(f"the log {path} does not exist")
-        inside = (file for file in path.rglob("*") if file.suffix.lower() in (".log", ".jsonl") and file.is_file())
+        inside = (file for file in path.rglob("*") if file.suffix.lower() in _SUFFIXES and file.is_file())
         files += sorted(inside) if path.is_dir() else [path]
     return files
 
@@ -50,17 +55,13 @@ def read_logs(paths: Iterable[PathLike], damaged: set[Path] | None = None) -> It
     paths = list(paths)
     for path in log_files(paths):
         is_named = any(path == Path(given).expanduser() for given in paths)
-        try:
+        with attempt(f"read the log {path}", LogError):
             yield from _read(path, is_named, set() if damaged is None else damaged)
-        except OSError as error:
-            raise LogError(f"cannot read the log {path}: {error.strerror}") from None
-        except LongLineError as error:
-            raise LogError(str(error)) from None
 
 
 def _read(path: Path, is_named: bool, damaged: set[Path]) -> Iterator[Entry]:
     skipped, has_own, has_tvm = 0, False, False
-    for number, line in numbered_lines(path):
+    for number, line in joined(numbered_lines(path)):
         for outcome in parse_line(line):
             if isinstance(outcome, Record):
                 has_own = True
@@ -79,17 +80,29 @@ def _read(path: Path, is_named: bool, damaged: set[Path]) -> Iterator[Entry]:
         warnings.warn(f"{path}: {skipped - _MOST_WARNINGS} more lines were skipped", AutotuneWarning, stacklevel=2)
 
 
-def check_is_log(path: Path) -> None:
-    """Before writing: a mixed-up argument must not cost someone their workload file."""
-    lines = 0
-    with suppress(OSError):
+def check_is_log(path: Path, is_replaced: bool = True) -> None:
+    """Before writing: a mixed-up argument must not cost someone a file. What is replaced must be empty or a log."""
+    with attempt(f"read the log {path}", LogError):
+        if not path.is_file() or not path.stat().st_size:
+            return
         if is_tvm_log(path):
             raise LogError(f"{path} is an AutoTVM log, which is only read: name another file")
-        for lines, line in numbered_lines(path):  # noqa: B007
-            if '"version"' in line.lower() or '{"version"'.startswith(line):
-                return
-    if lines:
-        raise LogError(f"{path} holds something other than a tuning log: name another file")
+        has_record, stray = False, 0
+        for number, line in joined(numbered_lines(path)):
+            is_cut = any(head.startswith(line) for head in _HEADS_AS_WRITTEN)
+            if _HEAD.match(line) or is_cut or Record in map(type, parse_line(line)):
+                has_record = True
+            else:
+                stray = stray or number
+            if has_record and (stray or not is_replaced):
+                break
+        if stray and not has_record:
+            raise LogError(f"{path} holds something other than a tuning log: name another file")
+        if stray and is_replaced:
+            raise LogError(f"{path}:{stray}: this is no record, and would be lost: name another output")
+        # All of a C header or of some notes may pass for comments.
+        if is_replaced and not any(Record in map(type, parse_line(line)) for _, line in joined(numbered_lines(path))):
+            raise LogError(f"{path} is not empty, and no record can be read from it: remove it, or name another output")
 
 
 @contextmanager
@@ -109,35 +122,27 @@ class LogWriter:
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser()
-        try:
+        with attempt(f"write the log {self.path}", LogError):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.open("ab").close()
-        except OSError as error:
-            raise LogError(f"cannot write the log {self.path}: {error.strerror}") from None
-        check_is_log(self.path)
+        check_is_log(self.path, is_replaced=False)
 
     def append(self, record: Record) -> None:
-        try:
-            with locked(self.path) as file:
-                size = file.seek(0, os.SEEK_END)
-                file.seek(max(0, size - 1))
-                after_cut_line = file.read(1) not in (b"", b"\n")
-                file.write(b"\n" * after_cut_line + line_of(record))
-        except OSError as error:
-            raise LogError(f"cannot write the log {self.path}: {error.strerror}") from None
+        with attempt(f"write the log {self.path}", LogError), locked(self.path) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - 1))
+            after_cut_line = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * after_cut_line + line_of(record))
 
 
 def write_log(path: PathLike, records: Iterable[Record]) -> int:
     """Replaces the file in one step, so no reader sees half of it. Returns the number of records."""
     path = Path(path).expanduser().resolve()
-    try:
-        with replacing(path) as draft:
-            with draft.open("wb") as file:
-                count = sum(file.write(line_of(record)) > 0 for record in records)
-                file.flush()
-                os.fsync(file.fileno())
-            with suppress(OSError):
-                shutil.copymode(path, draft)
-        return count
-    except OSError as error:
-        raise LogError(f"cannot write the log {path}: {error.strerror}") from None
+    with attempt(f"write the log {path}", LogError), replacing(path) as draft:
+        with draft.open("wb") as file:
+            count = sum(file.write(line_of(record)) > 0 for record in records)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(OSError):
+            shutil.copymode(path, draft)
+    return count

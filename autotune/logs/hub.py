@@ -22,16 +22,24 @@ def hub_file(folder: Path, target: Target) -> Path:
 
 
 def shipped_logs(device: DeviceInfo) -> LogIndex:
-    """The device model's own file or, if it has none, those of its kind. They are read once, when first needed."""
-    return _shipped(os.environ.get("AUTOTUNE_SHIPPED_LOGS"), Target.of(device))
+    """The files of the device's kind: another model's lend what its own lacks. Each is read only once."""
+    return _shipped(shipped_folder(), device.kind)
+
+
+def shipped_folder() -> Path | None:
+    return _folder(os.environ.get("AUTOTUNE_SHIPPED_LOGS"))
 
 
 @lru_cache(maxsize=16)
-def _shipped(setting: str | None, target: Target) -> LogIndex:
+def _folder(setting: str | None) -> Path | None:
     if setting == "":
-        return LogIndex(())
+        return None
     folder = Path(setting or str(resources.files("autotune.tuning_logs"))).expanduser()
     if not folder.is_dir():
         raise LogError(f"the folder of shipped logs {folder} does not exist")
-    own = hub_file(folder, target)
-    return LogIndex(read_logs([own] if own.exists() else sorted(folder.glob(f"{target.kind}-*.jsonl"))))
+    return folder
+
+
+@lru_cache(maxsize=16)
+def _shipped(folder: Path | None, kind: str) -> LogIndex:
+    return LogIndex(read_logs(sorted(folder.glob(f"{kind}-*.jsonl"))) if folder else ())

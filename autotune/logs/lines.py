@@ -1,22 +1,23 @@
-"""From a line of a log to its records, and back."""
+"""From the lines of a log to its records, and back."""
 
 import json
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from autotune.language.task import Task
-from autotune.logs.record import FORMAT_VERSION, Config, Input, Record, Result, Target
+from autotune.logs.record import FORMAT_VERSION, RANGE_VERSION, Input, Record
+from autotune.operators import keys
+from autotune.operators.task import Task, holds, spell_point
 from autotune.schedule.registry import templates
 from autotune.spec.errors import WorkloadError
-
-DEEPEST = 32  # a record as we write it nests three deep
+from autotune.spec.sizes import Sizes, variables
 
 _AS_WRITTEN = msgspec.json.Decoder(Record)
-_PARTS: dict[str, type[msgspec.Struct]] = {"input": Input, "target": Target, "config": Config, "result": Result}
-_CASELESS = ("kind", "status", "confirmed", "definition")
+_CASELESS = ("kind", "status", "definition", "source")
 # Where `cat` has joined a file with no final newline to the next. A quote inside a string is escaped.
 _RECORD_START = re.compile(r'(?=\{\s*"version")', re.IGNORECASE)
 _PLAIN_SIZES = re.compile(
@@ -24,9 +25,9 @@ _PLAIN_SIZES = re.compile(
         "#", "[1-9][0-9]{0,5}"
     )
 )
+_OWN_RANGE = re.compile(r"(\w+)=(-?\d+\.\.-?\d+(?:/\d+)?)(?=,|$)")
 _MOST_FORMS = 10_000
 _canonical_forms: set[tuple[str, str]] = set()  # an operator, and what follows its sizes
-_TOO_DEEP = f"nested more than {DEEPEST} deep"
 
 
 def line_of(record: Record) -> bytes:
@@ -34,33 +35,76 @@ def line_of(record: Record) -> bytes:
     return json.dumps(msgspec.to_builtins(record)).encode() + b"\n"
 
 
+def joined(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """With a pretty-printed record on the line that it starts on, and without the brackets of an array of them."""
+    held: list[str] = []
+    first = depth = 0
+    for number, line in lines:
+        if held and (not depth or line.startswith('{"')):  # the latter after a record that was cut
+            yield first, "".join(held)
+            held, depth = [], 0
+        if held or line in ("{", "[{"):
+            first = first if held else number
+            held.append(line)
+            depth += line.endswith("{") - line.startswith("}")
+        elif line not in ("[", "]", "[]"):
+            yield number, line
+    if held:
+        yield first, "".join(held)
+
+
 def parse_line(line: str) -> list[Record | str]:
     """Each record in it, or what is wrong with one."""
     whole = _parse(line)
     if isinstance(whole, Record):
         return [whole]
-    pieces = (re.sub(r'\}[\s,]*(#[^"]*)?$', "}", piece) for piece in _RECORD_START.split(line) if piece)
+    pieces = [re.sub(r'\}[\s,]*(#[^"]*)?$', "}", piece) for piece in _RECORD_START.split(line) if piece]
+    with suppress(msgspec.DecodeError, RecursionError):  # an array, or a line of one
+        pieces = [bytes(raw).decode() for raw in msgspec.json.decode(f"[{line.strip('[], ')}]", type=list[msgspec.Raw])]
     outcomes = list(map(_parse, pieces))
     return outcomes if any(isinstance(outcome, Record) for outcome in outcomes) else [whole]
 
 
 def _parse(text: str) -> Record | str:
     try:
-        record = _AS_WRITTEN.decode(text)
-        if record.version != FORMAT_VERSION:
-            return _wrong_version(record.version)
-    except msgspec.DecodeError:
-        if isinstance(tidied := _parse_edited(text), str):
-            return tidied
-        record = tidied
-        if not record.input.definition and _is_built_in((config := record.config.tidied()).schedule):
-            record.config = config
-    if not record.input.definition:  # a user's workload need not be imported for its records to be kept
-        try:
+        record = _decoded(text)
+        if not record.input.definition:  # a user's workload need not be imported for its records to be kept
             record.input.workload = _canonical(record.input.workload)
-        except WorkloadError as error:
-            return str(error)
-    return record
+        if record.input.at or ".." in record.input.workload:
+            record.input.at = _checked_point(record.input)
+        return record
+    except WorkloadError as error:
+        return str(error)
+    except msgspec.ValidationError as error:
+        return str(error)[:300]
+    except msgspec.DecodeError:
+        return "not a whole JSON record"
+    except RecursionError:
+        return "nested too deep"
+
+
+def _checked_point(given: Input) -> dict[str, int]:
+    """In the workload's order, which breaks ties between points."""
+    ranges = _own_ranges(given.workload) if given.definition else Task.parse(given.workload).ranges
+    at = {name.strip().lower(): value for name, value in given.at.items()}
+    if at.keys() != ranges.keys() or len(at) < len(given.at):
+        found = f"`at` is {spell_point(given.at)[:200]}" if at else "`at` is missing"
+        wanted = f"needs a size for {', '.join(ranges)}" if ranges else "is no range"
+        raise WorkloadError(f"{found}, but {given.workload[:200]} {wanted}")
+    for name, size in ranges.items():
+        if not holds(size, at[name]):
+            raise WorkloadError(f"`at` has {name}={at[name]}, outside the range {size} of {given.workload[:200]}")
+    return {name: at[name] for name in ranges}
+
+
+@lru_cache(maxsize=1024)
+def _own_ranges(workload: str) -> Sizes:
+    """From the text of a user's workload, which need not be imported."""
+    key, settings = keys.integer(least=-(1 << 62)), _OWN_RANGE.findall("".join(workload.lower().split()))
+    try:
+        return variables(*(keys.ranges(name, key, text) for name, text in settings))
+    except ValueError as error:
+        raise WorkloadError(f"in {workload[:200]!r}: {error}") from None
 
 
 @lru_cache(maxsize=1 << 15)
@@ -76,57 +120,40 @@ def _canonical(workload: str) -> str:
     return canonical
 
 
-def _wrong_version(version: int) -> str:
-    if version > FORMAT_VERSION:
-        return f"format version {version} needs a later release of autotune"
-    return f"unknown format version {version}"
-
-
 class _Versioned(msgspec.Struct):
     version: int
 
 
-def _parse_edited(text: str) -> Record | str:
-    """Slower, for what other programs and people write: other letter case, quoted numbers, further keys."""
-    try:
-        tree = msgspec.json.decode(text)
-        if _is_deeper(tree, DEEPEST):
-            return _TOO_DEEP
-        tree = _tidied(tree, Record)
-        if (version := msgspec.convert(tree, _Versioned, strict=False).version) != FORMAT_VERSION:
-            return _wrong_version(version)
-        return msgspec.convert(tree, Record, strict=False)
-    except RecursionError:
-        return _TOO_DEEP
-    except msgspec.ValidationError as error:
-        return str(error)[:300]
-    except msgspec.DecodeError:
-        return "not a whole JSON record"
+def _decoded(text: str) -> Record:
+    """It is slower for what other programs and people write: other letter case, quoted numbers, further keys."""
+    with suppress(msgspec.DecodeError):
+        record = _AS_WRITTEN.decode(text)
+        if record.version == FORMAT_VERSION or (record.version == RANGE_VERSION and record.input.at):
+            return record
+    tree = _tidied(msgspec.json.decode(text), Record)
+    version, given = msgspec.convert(tree, _Versioned, strict=False).version, tree.get("input")
+    is_of_range = isinstance(given, dict) and ("at" in given or ".." in str(given.get("workload")))
+    if version != FORMAT_VERSION and not (version == RANGE_VERSION and is_of_range):
+        cause = "needs a later release of autotune" if version > FORMAT_VERSION else "is unknown"
+        raise msgspec.ValidationError(f"format version {version} {cause}")
+    record = msgspec.convert(tree, Record, strict=False)
+    config, built_in = record.config.tidied(), (each.name for each in templates() if each.is_generated)
+    if not record.input.definition and (config.schedule.startswith("sketch.") or config.schedule in built_in):
+        record.config = config
+    return record
 
 
-def _is_built_in(schedule: str) -> bool:
-    return schedule.startswith("sketch.") or any(each.name == schedule and each.is_generated for each in templates())
-
-
-def _is_deeper(value: Any, depth: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    return not depth or any(_is_deeper(each, depth - 1) for each in (value.values() if type(value) is dict else value))
-
-
-def _tidied(tree: Any, struct: type[msgspec.Struct]) -> Any:
-    if not isinstance(tree, dict):
-        return tree
-    fields = {}
-    for key, value in tree.items():
-        if (name := key.strip().lower()) not in struct.__struct_fields__ or value is None:
-            continue
-        if name in fields:
-            raise msgspec.ValidationError(f"`{name}` is given twice")
-        if name in _PARTS:
-            value = _tidied(value, _PARTS[name])
-        elif isinstance(value, str):
-            value = value.strip().lower() if name in _CASELESS else value.strip()
-        # PowerShell, for one, writes a list of one as its element.
-        fields[name] = [value] if name == "seconds" and not isinstance(value, list) else value
-    return fields
+def _tidied(value: Any, kind: Any, name: str = "") -> Any:
+    """Led by the record's own types. msgspec converts the rest."""
+    if isinstance(value, dict) and hasattr(kind, "__struct_fields__"):
+        types, fields = kind.__annotations__, {}
+        for key, each in value.items():
+            if (name := key.strip().lower()) in fields and each is not None:
+                raise msgspec.ValidationError(f"`{name}` is given twice")
+            if name in types and each is not None:
+                fields[name] = _tidied(each, types[name], name)
+        return fields
+    if isinstance(value, str):
+        value = value.strip().lower() if name in _CASELESS else value.strip()
+    # PowerShell, for one, writes a list of one as its element.
+    return [value] if name == "seconds" and not isinstance(value, list) else value

@@ -10,12 +10,14 @@ from typing import Annotated, Literal, cast
 
 import msgspec
 
-from autotune.language.task import Task
 from autotune.measure.protocol import Measurement, Status
+from autotune.operators.task import Task
+from autotune.schedule.knobs import KnobValue, parse_value
 from autotune.spec.device import DeviceInfo
 from autotune.spec.version import VERSION
 
 FORMAT_VERSION = 1
+RANGE_VERSION = 2  # for a range's records: an older reader would keep those of a user's range, and drop their `at`
 _LONGEST_MESSAGE = 2000
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e18)]  # and so finite
 _Kind = Literal["cuda", "opencl"]
@@ -49,27 +51,33 @@ class Input(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=F
     workload: str
     target: Target
     definition: str = ""  # the digest of a user's definition
-
-
-class Config(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    schedule: str
-    knobs: Annotated[dict[str, int | bool | str], msgspec.Meta(min_length=1)]
+    at: dict[str, int] = {}  # the point of a range that was timed
 
     @property
-    def key(self) -> tuple[str, frozenset[tuple[str, int | bool | str]]]:
+    def task(self) -> Task:
+        task = Task.parse(self.workload)
+        if task.ranges or self.at:
+            task.check(self.at)
+        return task.pointed(self.at) if self.at else task
+
+    @property
+    def point(self) -> frozenset[tuple[str, int]]:
+        return frozenset(self.at.items())
+
+
+class Config(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    schedule: str
+    knobs: Annotated[dict[str, KnobValue], msgspec.Meta(min_length=1)]
+    source: str = ""  # the digest of the hand-written kernels that were checked
+
+    @property
+    def key(self) -> tuple[str, frozenset[tuple[str, KnobValue]]]:
         return self.schedule, frozenset(self.knobs.items())
 
     def tidied(self) -> "Config":
         """As the built-in schedules spell it, whatever an editor did to letter case, spaces and quotes."""
-        knobs = {name.strip().lower(): _tidied(value) for name, value in self.knobs.items()}
-        return Config(self.schedule.strip().lower(), knobs)
-
-
-def _tidied(value: int | bool | str) -> int | bool | str:
-    if not isinstance(value, str):
-        return value
-    word = value.strip().lower()
-    return int(word) if word.isdecimal() and len(word) < 19 else {"true": True, "false": False}.get(word, word)
+        knobs = {name.strip().lower(): parse_value(value) for name, value in self.knobs.items()}
+        return Config(self.schedule.strip().lower(), knobs, self.source)
 
 
 class Result(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -80,6 +88,7 @@ class Result(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     message: str | msgspec.UnsetType = msgspec.UNSET
     # The seconds of nightly's control kernels at that moment.
     control: list[Annotated[float, msgspec.Meta(gt=0)]] | msgspec.UnsetType = msgspec.UNSET
+    round: int | msgspec.UnsetType = msgspec.UNSET  # shared by the confirmations of one side-by-side comparison
 
     def __post_init__(self) -> None:
         if self.status == "ok" and not self.seconds:
@@ -98,17 +107,18 @@ class Record(msgspec.Struct, forbid_unknown_fields=True, gc=False):
         task: Task,
         device: DeviceInfo,
         schedule: str,
-        knobs: Mapping[str, int | bool | str],
+        knobs: Mapping[str, KnobValue],
         measurement: Measurement,
         confirmed: bool,
+        source: str = "",
     ) -> "Record":
         seconds = [float(f"{sample:.5g}") for sample in measurement.seconds]
         message = measurement.message[:_LONGEST_MESSAGE] or msgspec.UNSET
         result = Result(measurement.status, seconds, round(time(), 3), confirmed, message)
         return Record(
-            FORMAT_VERSION,
-            Input(str(task), Target.of(device), task.digest),
-            Config(schedule, dict(knobs)),
+            RANGE_VERSION if task.point else FORMAT_VERSION,
+            Input(str(task), Target.of(device), task.digest, dict(task.point or {})),
+            Config(schedule, dict(knobs), source),
             result,
             VERSION,
         )

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from autotune.language.task import Task, task_of
+from autotune.logs.lines import joined
+from autotune.operators.task import Task, task_of
 from autotune.spec.dtypes import FLOATS
 from autotune.spec.errors import WorkloadError
 from autotune.spec.text import numbered_lines
@@ -45,7 +46,7 @@ def is_tvm_record(line: str) -> bool:
 
 
 def is_tvm_log(path: Path) -> bool:
-    return any(is_tvm_record(line) for _, line in itertools.islice(numbered_lines(path), _LINES_LOOKED_AT))
+    return any(is_tvm_record(line) for _, line in itertools.islice(joined(numbered_lines(path)), _LINES_LOOKED_AT))
 
 
 def retuning_advice(path: Path) -> str:
@@ -58,7 +59,7 @@ def retuning_advice(path: Path) -> str:
 def read_tvm_log(path: Path) -> TvmLog:
     """A trial that failed in TVM still names a workload."""
     log = TvmLog(path)
-    for number, line in numbered_lines(path):
+    for number, line in joined(numbered_lines(path)):
         try:
             log.tasks[_task_of_line(line)] = None
             log.used += 1
@@ -70,7 +71,7 @@ def read_tvm_log(path: Path) -> TvmLog:
 
 def _task_of_line(line: str) -> Task:
     try:
-        record = json.loads(line.lower())
+        record = json.loads(line.lower().rstrip(","))
     except (ValueError, RecursionError):
         raise _PassedOver("not a whole JSON record") from None
     if not is_tvm_record(line):

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.measure.checker import checkers
+from autotune.execute.executor import Executor
+from autotune.measure.checker import checkers, have_diverged
 from autotune.measure.protocol import Measurement, Problem
-from autotune.runtime.base import Device, Executable, Handle, Stream
+from autotune.runtime.base import Device, Handle, Stream
 from autotune.spec.device import DeviceInfo
 from autotune.spec.integers import ceil_div, round_up
 from autotune.spec.program import Program
@@ -17,6 +18,7 @@ _POISON = 0xFF  # a NaN in every floating-point type
 _BAND_BYTES = 16 << 10
 _SHORTEST_SECONDS = 1e-9  # a timer may read zero
 _LONGEST_SAMPLE_SECONDS = 0.03
+_IN_EACH_SET = ("packed", "updated")  # the roles of which a trial has a copy for each set of inputs
 
 
 def input_sets(device: DeviceInfo, nbytes: int) -> int:
@@ -31,8 +33,8 @@ def problem_bytes(device: DeviceInfo, input_bytes: int, expected_bytes: int) -> 
 
 def program_bytes(device: DeviceInfo, input_bytes: int, program: Program) -> int:
     """What a trial adds to that."""
-    copies = {"packed": input_sets(device, input_bytes), "scratch": 1, "output": 1}
-    return sum(buffer.nbytes * copies.get(buffer.role, 0) for buffer in program.buffers)
+    copies = dict.fromkeys(_IN_EACH_SET, input_sets(device, input_bytes)) | {"scratch": 1, "output": 1}
+    return sum(buffer.nbytes * copies.get(buffer.role, 0) for buffer in program.buffers if not buffer.updates)
 
 
 class _Banded:
@@ -68,14 +70,25 @@ class _Banded:
         return bool(before.min() == _POISON and after[rest:].min() == _POISON)
 
 
+class _Input(_Banded):
+    """A first call gets only the first copy, so the second shows what that should still hold."""
+
+    def __init__(self, device: Device, problem: Problem, data: memoryview, copies: int) -> None:
+        super().__init__(device, data.nbytes, copies)
+        self.data = np.frombuffer(data, np.uint8)
+        self.was_written = have_diverged(device, problem, self._memory.handle, self._pitch)
+        self.load()
+
+    def load(self) -> None:
+        self._device.upload(self.handles[0], self.data)
+        self.replicate()
+
+
 class Harness:
     def __init__(self, device: Device, problem: Problem) -> None:
         self.device, self.checkers = device, checkers(device, problem)
         self.sets = input_sets(device.info, sum(data.nbytes for data in problem.inputs.values()))
-        self.inputs = {name: _Banded(device, data.nbytes, self.sets) for name, data in problem.inputs.items()}
-        for name, buffer in self.inputs.items():
-            device.upload(buffer.handles[0], np.frombuffer(problem.inputs[name], np.uint8))
-            buffer.replicate()
+        self.inputs = {name: _Input(device, problem, data, self.sets) for name, data in problem.inputs.items()}
         device.synchronize(device.stream)
 
     def measure(
@@ -95,37 +108,61 @@ class Harness:
 
 
 class Trial:
-    """One program on the harness: `passes_once`, `calibrate`, any number of `sample`, `check`, `result`."""
+    """One program on the harness: `passes_once`, `calibrate`, any number of `sample`, `check`, `result`.
+
+    It updates only its own copies of an input, and each only once before restoring it, so nothing drifts.
+    """
 
     def __init__(self, harness: Harness, program: Program, binaries: Sequence[bytes] | None = None) -> None:
         self._harness, self._device = harness, harness.device
-        self._executable = Executable(self._device, program, binaries)
+        self._executor = Executor(self._device, program, binaries)
         self._written = {
-            buffer.name: _Banded(self._device, buffer.nbytes, harness.sets if buffer.role == "packed" else 1)
-            for buffer in program.with_role("packed", "scratch", "output")
+            buffer.name: _Banded(self._device, buffer.nbytes, harness.sets if buffer.role in _IN_EACH_SET else 1)
+            for buffer in program.with_role("packed", "scratch", "output", "updated")
+            if not buffer.updates
         }
-        self._outputs = [self._written[buffer.name] for buffer in program.with_role("output")]
+        self._outputs = [self._written[buffer.updates or buffer.name] for buffer in program.with_role("output")]
+        self._updated = [buffer.name for buffer in program.with_role("updated")]
+        scalars = {
+            each.name: self._device.by_value(harness.inputs[each.name].data.tobytes())
+            for each in program.with_role("scalar")
+        }
         self._sets: list[dict[str, Handle]] = [
             {
                 name: buffer.handles[number % len(buffer.handles)]
-                for name, buffer in (harness.inputs | self._written).items()
+                for name, buffer in (*harness.inputs.items(), *self._written.items())
             }
+            | scalars
             for number in range(harness.sets)
         ]
+        self._latest = 0  # the turn of the last call, which tells its set
         self._complaint: str | None = None
         self._seconds: list[float] = []
         self.rough_seconds = 0.0
 
+    def _restore(self) -> None:
+        for name in self._updated:
+            own = self._written[name]
+            self._device.copy(own.handles[0], self._harness.inputs[name].handles[0], own.nbytes)
+            own.replicate()
+
     def passes_once(self) -> bool:
         stream = self._device.stream
-        self._executable.prepare(self._sets[0], stream)
-        self._executable.run(self._sets[0], stream)
+        self._restore()
+        self._executor.prepare(self._sets[0], stream)
+        self._executor.launch(self._sets[0], stream)
         self.check()
+        for name, buffer in self._harness.inputs.items():
+            if buffer.was_written():
+                self._complaint = f"it wrote to its input {name}"
+                buffer.poison()
+                buffer.load()  # for the other programs
         return self._complaint is None
 
     def check(self) -> None:
-        pairs = zip(self._harness.checkers, self._outputs, strict=True)
-        self._complaint = next(filter(None, (checker.complaint(output.handles[0]) for checker, output in pairs)), None)
+        results = (output.handles[self._latest % len(output.handles)] for output in self._outputs)
+        pairs = zip(self._harness.checkers, results, strict=True)
+        self._complaint = next(filter(None, (checker.complaint(result) for checker, result in pairs)), None)
         for name, buffer in self._written.items():
             if not buffer.bands_are_intact():
                 self._complaint = f"it wrote outside {name}"
@@ -136,9 +173,10 @@ class Trial:
             buffer.replicate()
         for output in self._outputs:
             output.poison()
+        self._restore()
         device.synchronize(device.stream)
         start = time.perf_counter()
-        self._executable.run(sets[0], device.stream)
+        self._executor.launch(sets[0], device.stream)
         device.synchronize(device.stream)
         self.rough_seconds = max(time.perf_counter() - start, _SHORTEST_SECONDS)
 
@@ -146,16 +184,18 @@ class Trial:
         wanted = 1e-3 if device.info.kind == "cuda" else 4e-3
         turns = ceil_div(min(64, math.ceil(wanted / self.rough_seconds)), len(sets))
         self.calls = max(1, min(turns * len(sets), int(_LONGEST_SAMPLE_SECONDS / self.rough_seconds)))
-        executable, calls = self._executable, self.calls
+        self.calls = min(self.calls, len(sets)) if self._updated else self.calls
+        executor, calls = self._executor, self.calls
 
         def enqueue(stream: Stream) -> None:
             for call in range(calls):
-                executable.run(sets[(call + 1) % len(sets)], stream)
+                executor.launch(sets[(call + 1) % len(sets)], stream)
 
         self._timer = device.timer(enqueue)
 
     def sample(self) -> float:
-        self._seconds.append(max(self._timer() / self.calls, _SHORTEST_SECONDS))
+        seconds, self._latest = self._timer(self._restore) if self._updated else self._timer(), self.calls
+        self._seconds.append(max(seconds / self.calls, _SHORTEST_SECONDS))
         return self._seconds[-1]
 
     def result(self) -> Measurement:

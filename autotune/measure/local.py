@@ -1,22 +1,23 @@
 """Measures on a device of this machine: a pool of processes compiles, and one more checks and times."""
 
 import itertools
-import os
 import queue
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
-
-from filelock import FileLock
 
 from autotune.measure import messages
 from autotune.measure.checker import checker_source
+from autotune.measure.harness import problem_bytes, program_bytes
 from autotune.measure.process import Worker, WorkerFault
-from autotune.measure.protocol import Measurement, Problem
+from autotune.measure.protocol import WHOLES, Measurement, Problem
 from autotune.measure.threads import switch_quickly
-from autotune.runtime.cache import cache_folder, limit_bytes
+from autotune.measure.turns import exclusive_use
+from autotune.runtime.base import usable_cores
+from autotune.runtime.cache import limit_bytes
+from autotune.runtime.memory import host_bytes, require_memory
 from autotune.runtime.targets import Target, describe
 from autotune.spec.errors import DeviceError
 from autotune.spec.program import Program
@@ -27,19 +28,6 @@ _MOST_COMPILERS = 32
 _LEAST_COMPILE_SECONDS = 30
 
 Binary = bytes | Measurement  # or why there is none
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@contextmanager
-def exclusive_use(target: Target) -> Iterator[None]:
-    """Keeps this user's other tuners and benchmarks off the device, where the cache folder can be written."""
-    with ExitStack() as held:
-        with suppress(OSError):
-            held.enter_context(FileLock(cache_folder() / f"device-{target.number}.lock").acquire(poll_interval=0.002))
-        yield
 
 
 class LocalMeasurer:
@@ -59,6 +47,7 @@ class LocalMeasurer:
         self._trial_threads = ThreadPoolExecutor(8 * self.parallelism)
         self._binary = lru_cache(maxsize=256)(self._start_compiling)
         self._device_free = threading.Lock()
+        self._closed = threading.Event()
         self._compiling = 0
         self._quiet = threading.Condition()
         self._problems: dict[Problem, int] = {}
@@ -96,9 +85,7 @@ class LocalMeasurer:
         if problem not in self._problems:
             self._problems[problem] = next(self._numbers)
             # Into the compile cache, while the first programs compile.
-            self._binary(
-                checker_source(self.device.kind, self.shares_host, problem.dtype if problem.tolerance else None)
-            )
+            self._binary(checker_source(self.device.kind, self.shares_host, problem, problem.dtype))
         return [[self._binary(launch.source) for launch in program.launches] for program in programs]
 
     def _start_compiling(self, source: str) -> Future[Binary]:
@@ -139,16 +126,31 @@ class LocalMeasurer:
         outcomes = [[future.result() for future in own] for own in compiled]
         if failures := [outcome for own in outcomes for outcome in own if isinstance(outcome, Measurement)]:
             return failures[:1]
+        self._check_room(problem, programs)
         binaries = [[outcome for outcome in own if isinstance(outcome, bytes)] for own in outcomes]
         with self.device_to_itself(), ExitStack() as held:
             if (number := self._problems.get(problem)) is None:
                 raise CancelledError
             self._runner.start()
-            held.enter_context(exclusive_use(self._target))
-            if number not in self._runner.problems:
-                self._runner.set_up(messages.Load(number, problem, keep=list(self._problems.values())))
+            is_new, whole = number not in self._runner.problems, WHOLES.get(problem, problem)
+            if is_new and self._runner.held is not whole:  # other tuners need not wait for the pipe
+                self._runner.set_up(messages.Hold(whole))
+                self._runner.held = whole
+            held.enter_context(exclusive_use(self._target, self._closed))
+            if is_new:
+                inputs, keep = {name: data.nbytes for name, data in problem.inputs.items()}, [*self._problems.values()]
+                self._runner.set_up(messages.Load(number, inputs, problem.expected.nbytes, keep))
                 self._runner.problems.add(number)
             return self._run(messages.Measure(number, list(programs), binaries, rounds), timeout or self._timeout)
+
+    def _check_room(self, problem: Problem, programs: Sequence[Program]) -> None:
+        """This process and the worker each hold the problem. A third copy is the message, and then a CPU's buffers."""
+        inputs, expected = sum(data.nbytes for data in problem.inputs.values()), problem.expected.nbytes
+        third = inputs + expected
+        if self.shares_host:
+            third = problem_bytes(self.device, inputs, expected)
+            third += sum(program_bytes(self.device, inputs, program) for program in programs)
+        require_memory("timing the workload", 2 * (inputs + expected) + third, host_bytes(), "this machine")
 
     @contextmanager
     def device_to_itself(self) -> Iterator[None]:
@@ -171,8 +173,11 @@ class LocalMeasurer:
 
     def forget(self, problem: Problem) -> None:
         self._problems.pop(problem, None)
+        if self._runner.held is problem:
+            self._runner.held = None
 
     def close(self) -> None:
+        self._closed.set()
         self._restore_switching()
         self._problems.clear()
         for threads in (self._compile_threads, self._trial_threads):

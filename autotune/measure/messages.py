@@ -19,9 +19,18 @@ class Compile(msgspec.Struct, tag=True):
     source: str
 
 
-class Load(msgspec.Struct, tag=True):
-    number: int
+class Hold(msgspec.Struct, tag=True):
+    """Takes the place of the last one. It leaves the device alone."""
+
     problem: Problem
+
+
+class Load(msgspec.Struct, tag=True):
+    """Puts the first bytes of each of the held problem's arrays on the device."""
+
+    number: int
+    inputs: dict[str, int]
+    expected: int
     keep: list[int]  # any other problem is dropped
 
 
@@ -32,7 +41,7 @@ class Measure(msgspec.Struct, tag=True):
     rounds: int
 
 
-Request = Open | Compile | Load | Measure
+Request = Open | Compile | Hold | Load | Measure
 
 
 class Reply(msgspec.Struct):

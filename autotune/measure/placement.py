@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from autotune.measure.local import LocalMeasurer
 from autotune.measure.protocol import Measurer
-from autotune.measure.remote.measurer import Fleet, RemoteMeasurer
+from autotune.measure.remote.measurer import RemoteMeasurer
 from autotune.measure.remote.models import Wanted
 from autotune.runtime.targets import resolve
 from autotune.spec.durations import parse_seconds
@@ -37,8 +37,8 @@ class Placement:
             raise AutotuneError("--tls-ca and --insecure go with --rpc")
         if device and not (servers or cluster):
             raise AutotuneError("--device goes with --rpc or --cluster; --target names a device of this machine")
-        self._cluster, self._device_wait = cluster, parse_seconds("device wait", device_wait)
-        self._local = None if servers or cluster else resolve(target)
+        self._cluster, self._wait = cluster, parse_seconds("device wait", device_wait)
+        self.local = None if servers or cluster else resolve(target)
         self._wanted = Wanted(target, device)
         self._endpoints = []
         if servers:
@@ -49,19 +49,16 @@ class Placement:
     def __str__(self) -> str:
         if self._cluster:
             return f"the Dask cluster {self._cluster}"
-        return str(self._local or ", ".join(str(endpoint.address) for endpoint in self._endpoints))
+        return str(self.local or ", ".join(str(endpoint.address) for endpoint in self._endpoints))
 
     def open(self, timeout: float) -> Measurer:
-        return LocalMeasurer(self._local, timeout) if self._local else self.open_remote(timeout)
+        return LocalMeasurer(self.local, timeout) if self.local else self.open_remote(timeout)
 
     def open_remote(self, timeout: float) -> RemoteMeasurer:
-        return RemoteMeasurer(self._fleet(timeout), timeout, self._device_wait)
-
-    def _fleet(self, timeout: float) -> Fleet:
         if self._cluster:
             from autotune.measure.cluster.fleet import Workers
 
-            return Workers(self._cluster, self._wanted, self._device_wait)
+            return RemoteMeasurer(Workers(self._cluster, self._wanted, self._wait), timeout, self._wait)
         from autotune.measure.rpc.fleet import Servers
 
-        return Servers(self._endpoints, self._wanted, timeout, self._device_wait)
+        return RemoteMeasurer(Servers(self._endpoints, self._wanted, timeout, self._wait), timeout, self._wait)

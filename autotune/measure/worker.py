@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -11,6 +12,7 @@ import msgspec
 from autotune.measure import messages
 from autotune.measure.harness import Harness
 from autotune.measure.messages import Reply
+from autotune.measure.protocol import sliced
 from autotune.runtime.targets import Target, open_device
 from autotune.spec.errors import AutotuneError, DeviceMemoryError
 
@@ -36,11 +38,14 @@ class _Server:
             if request.measures or self._target.kind != "cuda":
                 open_device(self._target)
             return Reply()
+        if isinstance(request, messages.Hold):
+            self._held = request.problem
+            return Reply()
         device = open_device(self._target)
         with device.current():
             if isinstance(request, messages.Load):
                 self._harnesses = {number: kept for number, kept in self._harnesses.items() if number in request.keep}
-                self._harnesses[request.number] = Harness(device, request.problem)
+                self._harnesses[request.number] = Harness(device, sliced(self._held, request.inputs, request.expected))
                 return Reply()
             harness = self._harnesses[request.number]
             return Reply(measurements=harness.measure(request.programs, request.binaries, request.rounds))
@@ -57,6 +62,7 @@ def _exit_with(parent: int, folder: str) -> None:
 def main() -> None:
     kind, number, architecture, parent, folder = sys.argv[1:]
     threading.Thread(target=_exit_with, args=(int(parent), folder), daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that the parent sees it for what it is
     replies = messages.private_stdout()
     server = _Server(Target(kind, int(number)), architecture)
     decoder = msgspec.msgpack.Decoder(messages.Request)
@@ -67,6 +73,8 @@ def main() -> None:
                 reply = server.answer(request)
             except AutotuneError as error:
                 reply = Reply(error=str(error) or "unknown", is_out_of_memory=isinstance(error, DeviceMemoryError))
+            except (MemoryError, OSError) as error:
+                reply = Reply(error=f"in the worker process: {error!r}", is_out_of_memory=True)
             messages.send(replies, reply)
     except (EOFError, BrokenPipeError):
         shutil.rmtree(folder, ignore_errors=True)

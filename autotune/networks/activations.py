@@ -3,15 +3,15 @@
 Exporters write hardswish alone in at least four ways, so patterns of nodes would always miss one.
 """
 
-from functools import cache, lru_cache
+from functools import cache
 
 import numpy as np
 
-from autotune.language.network.formula import Formula, values_of
+from autotune.language.activations import ACTIVATIONS
+from autotune.language.elementwise import A, op_on, values_of
+from autotune.language.expr import Expr, call
 from autotune.language.reference import Array
-from autotune.language.tail import ACTIVATIONS
 
-IDENTITY: Formula = ("a",)
 # How far a spelling's constants, such as 1/6, can have been rounded.
 _SLACK = {"float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3}
 _FAR = 1e3  # beyond it, an activation is either its argument or a constant
@@ -26,12 +26,13 @@ def _probes() -> Array:
 
 @cache
 def _known() -> dict[str, Array]:
-    return {name: values_of((*IDENTITY, name), [_probes()]) for name in ACTIVATIONS} | {"identity": _probes()}
+    return {name: values_of(call(name, A), [_probes()]) for name in ACTIVATIONS} | {"identity": _probes()}
 
 
-@lru_cache(maxsize=256)
-def recognise(formula: Formula, dtype: str) -> str | None:
+def recognise(formula: Expr, dtype: str) -> str | None:
     """The name of the activation that a formula of one operand computes, or "identity"."""
+    if (op := op_on(formula, A)) in ACTIVATIONS:
+        return op
     values, scale = values_of(formula, [_probes()]), np.abs(_probes()).clip(1e-3)
     with np.errstate(all="ignore"):
         errors = {

@@ -1,130 +1,243 @@
-"""The passes that both front ends share. Each product takes in what surrounds it, as far as its tail allows."""
+"""Fusion, which is inlining: a node takes the formulas of its inputs into its own.
 
-from autotune.language.network.formula import LONGEST, Formula, composed
-from autotune.language.tail import PRODUCTS
-from autotune.networks.activations import IDENTITY, recognise
-from autotune.networks.graph import Graph, Node, Value, folded, rearranged
+A product's epilogue grows first, for both front ends. Other chains grow while a graph is lowered, since a formula can
+be read through a reshape in one layout and not in another. Stored logs name the workloads that these rules give.
+"""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.language.elementwise import OPERANDS, A, B, C, composed, ops_of
+from autotune.language.expr import Expr, as_expr, call
+from autotune.networks import quantized
+from autotune.networks.activations import recognise
+from autotune.networks.conversions import move_conversions
+from autotune.networks.graph import FACTORS, Graph, Node, Value
+from autotune.networks.joining import join_products
+from autotune.networks.patterns import Match, replace_patterns
+from autotune.networks.patterns.spelling import is_cast_to_float
+from autotune.networks.precision import ProductRanges, widen
+from autotune.networks.products import apply_folds, is_by_channel
+from autotune.operators.formula import LONGEST, words
+from autotune.operators.products import PRODUCTS
+from autotune.operators.quantization import EIGHT_BITS
+from autotune.spec.sizes import variables
 
 _MOST_ACTIVATION_NODES = 12
-_BINARY: dict[Formula, str] = {("a", "b", op): op for op in ("add", "sub", "mul", "div")}
+_CHEAP = {"add", "sub", "mul", "maximum", "minimum", "abs", "leaky", "relu", "relu6", "hardswish"}
 
 
-def fuse(graph: Graph, residuals: bool = True) -> None:
+@dataclass(frozen=True)
+class Fused:
+    formula: Expr
+    operands: tuple[Any, ...]  # a product's accumulator, or views of buffers
+
+
+def inlined(node: Node, inputs: Mapping[Value, Fused]) -> Fused | None:
+    """None if an input is neither given nor a number, or if no workload can spell that much."""
+    tensors = [each for each in node.inputs if each.number is None]
+    if any(each not in inputs for each in tensors):
+        return None
+    operands = tuple(dict.fromkeys(operand for each in tensors for operand in inputs[each].operands))
+    if len(operands) > len(OPERANDS):
+        return None
+    names = dict(zip(operands, OPERANDS.values(), strict=False))
+    inner = {each: composed(inputs[each].formula, [names[own] for own in inputs[each].operands]) for each in tensors}
+    formula = composed(node.formula, [inner[each] if each in inner else as_expr(each.number) for each in node.inputs])
+    return Fused(formula, operands) if len(words(formula)) <= LONGEST else None
+
+
+def is_shared(value: Value, readers: set[Node], is_output: bool) -> bool:
+    """Whether its readers would compute it more than once. In a split, each takes only a part."""
+    read = sum(min(value.size, each.output.size) if each.op == "view" else value.size for each in readers)
+    return read + value.size * is_output > value.size
+
+
+def is_costly_to_broadcast(value: Value, formula: Expr, reader: Node) -> bool:
+    return value.size < reader.output.size and not ops_of(formula) <= _CHEAP
+
+
+def fuse(graph: Graph, residuals: bool = True, apart: Container[Match] = ()) -> list[Match]:
+    """Gives the patterns and the joins that it met. Those in `apart` keep their parts."""
     graph.drop_unused()
-    for node in [node for node in graph.nodes if node.op in PRODUCTS]:
-        product = _Product(graph, node)
-        product.take_padding()
-        while product.take_scale_or_shift():
+    patterns = replace_patterns(graph, apart)
+    fuse_products(graph, residuals)
+    return patterns + join_products(graph, apart)
+
+
+def fuse_products(graph: Graph, residuals: bool) -> None:
+    graph.drop_unused()
+    move_conversions(graph)
+    fuser = _Fuser(graph)
+    for product in [node for node in graph.nodes if node.op in PRODUCTS]:
+        is_whole = product.output.dtype == "int32"
+        fuser.take_padding(product)
+        fuser.take_codes(product, graph.knows_constants)
+        if product.output.dtype == "int32":
+            continue
+        ranges = ProductRanges(product) if graph.knows_constants else None
+        while fuser.take_scale_or_shift(product, ranges) or fuser.take_input_scale(product):
             pass
-        product.take_activation("act")
-        if residuals and product.take_residual():
-            product.take_activation("post")
+        is_unscaled = is_whole and not any(op in FACTORS for op, _ in product.folds)  # no 16 bits hold such sums
+        apply_folds(product)
+        product.formula = A + B if product.inputs[2] else A
+        fuser.take_activation(product)
+        if residuals and fuser.take_residual(product):
+            fuser.take_activation(product)
+        product.output.is_wide = is_unscaled or bool(ranges and ranges.is_wide)
+        fuser.take_quantize(product)
+    graph.nodes = sorted(fuser.places, key=fuser.places.__getitem__)
     graph.drop_unused()
+    if graph.knows_constants:
+        widen(graph)
 
 
-class _Product:
-    def __init__(self, graph: Graph, node: Node) -> None:
-        self._graph, self._node, self._readers = graph, node, graph.readers()
-        self._channel_axis = 1 - len(node.output.shape) if node.op == "conv2d" else -1
+def extend_epilogues(graph: Graph, unfinished: Container[Node], residuals: bool) -> None:
+    """Of products that have one already. Only the `unfinished` take more than a `quantize`."""
+    move_conversions(graph)
+    fuser = _Fuser(graph)
+    for product in [node for node in graph.nodes if node.op in PRODUCTS and node.output.dtype not in EIGHT_BITS]:
+        if product in unfinished:
+            fuser.take_activation(product)
+            if residuals and not product.inputs[3] and fuser.take_residual(product):
+                fuser.take_activation(product)
+        if "precision" not in product.settings:
+            fuser.take_quantize(product)
+    graph.nodes = sorted(fuser.places, key=fuser.places.__getitem__)
 
-    def _absorb(self, nodes: list[Node]) -> None:
+
+class _Fuser:
+    """It keeps each node's place and each value's readers up to date, so that no step scans the graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.places = {node: place for place, node in enumerate(graph.nodes)}
+        self._outputs, self._readers = set(graph.outputs), graph.readers()
+        self._makers = {node.output: node for node in graph.nodes}
+
+    def _absorb(self, product: Node, *nodes: Node) -> None:
         """The product moves to the place of the last, where all of its new inputs exist."""
-        order = self._graph.nodes
-        order.remove(self._node)
-        order[order.index(nodes[-1])] = self._node
-        for node in nodes[:-1]:
-            order.remove(node)
-        self._node.output = nodes[-1].output
+        for node in nodes:
+            self.places[product], product.output = self.places.pop(node), node.output
+            self._makers[node.output] = product
+            for value in node.inputs:
+                self._readers[value].discard(node)
 
-    def _is_private(self, value: Value, readers: list[Node]) -> bool:
-        return value not in self._graph.outputs and all(each in readers for each in self._readers.get(value, ()))
+    def _is_private(self, value: Value, readers: Sequence[Node]) -> bool:
+        return value not in self._outputs and self._readers[value] <= set(readers)
 
-    def _is_in_place(self, node: Node) -> bool:
-        y = self._node.output
-        return node.op == "elementwise" and (node.output.shape, node.output.dtype) == (y.shape, y.dtype)
-
-    def _only_reader(self) -> Node | None:
-        first = self._readers.get(self._node.output, [])[:1]
+    def _only_reader(self, y: Value, in_place: bool = True) -> Node | None:
+        reader = next(iter(self._readers[y]), None)
         return (
-            first[0] if first and self._is_private(self._node.output, first) and self._is_in_place(first[0]) else None
+            reader if reader and self._is_private(y, [reader]) and (not in_place or _is_in_place(reader, y)) else None
         )
 
-    def take_padding(self) -> None:
-        """Zeros around the image, as exports from TensorFlow put before a convolution."""
-        node = self._node
-        source = next((each for each in self._graph.nodes if each.output is node.inputs[0]), None)
-        if node.op != "conv2d" or not source or source.op != "pad":
+    def _note_reads(self, product: Node) -> None:
+        for value in filter(None, product.inputs):
+            self._readers[value].add(product)
+
+    def take_codes(self, product: Node, knows_constants: bool) -> None:
+        """Of its weight, and then of its input. A product of whole numbers needs both, and a cast of its result."""
+        maker, cast = self._makers.get(product.inputs[0]), None
+        has_codes = quantized.can_take_input(product, maker)
+        if product.output.dtype == "int32":
+            for each in filter(is_cast_to_float, self._readers[product.output]):
+                each.output.is_wide, cast = True, self._only_reader(product.output, in_place=False)
+            if not (cast and has_codes):
+                return
+        if quantized.take_weight(product, knows_constants) and maker and has_codes:
+            quantized.take_input(product, maker)
+            self._absorb(product, *filter(None, [cast]))
+            self._note_reads(product)
+
+    def take_input_scale(self, product: Node) -> bool:
+        """A factor that is computed while the model runs, alone or times a constant, for codes that have no scale."""
+        y, has_terms = product.output, product.inputs[2] or any(op not in FACTORS for op, _ in product.folds)
+        if product.inputs[0].dtype not in EIGHT_BITS or product.given("x_scale") or has_terms:
+            return False
+        if not (reader := self._only_reader(y)) or reader.binary_op != "mul":
+            return False
+        factors = [each for each in reader.inputs if each is not y]
+        if factors and (maker := self._makers.get(factors[0])) and maker.binary_op == "mul":
+            factors = maker.inputs if any(each.data for each in maker.inputs) else factors
+        constants, running = ([each for each in factors if bool(each.data) == kind] for kind in (True, False))
+        if not running or not quantized.serves_rows(product, *running, product.given("x_zero")):
+            return False
+        if not all(is_by_channel(each, product) for each in constants):
+            return False
+        product.give("x_scale", *running)
+        product.folds += [("mul", each) for each in constants]
+        self._absorb(product, reader)
+        self._note_reads(product)
+        return True
+
+    def take_quantize(self, product: Node) -> None:
+        y, reader = product.output, self._only_reader(product.output, in_place=False)
+        is_rounded_less = y.is_wide and product.inputs[0].dtype not in EIGHT_BITS  # its weights need float32
+        if not reader or reader.op != "quantize" or reader.inputs[0] is not y or is_rounded_less:
             return
-        before, after, mode, value = (source.settings[key] for key in ("before", "after", "mode", "value"))
+        if quantized.take_output(product, reader, self._makers):
+            self._absorb(product, reader)
+            self._note_reads(product)
+
+    def take_padding(self, product: Node) -> None:
+        """Zeros around the image, as exports from TensorFlow put before a convolution."""
+        if product.op != "conv2d" or not (pad := self._makers.get(product.inputs[0])) or pad.op != "pad":
+            return
+        before, after, mode, value = (pad.settings[key] for key in ("before", "after", "mode", "value"))
+        if variables(*before, *after, *product.settings["pad"]):  # the only padding of a range that varies is `same`
+            return
         if (mode, value, len(before)) == ("constant", 0, 4) and not any(before[:2] + after[:2]):
-            node.settings["pad"] = tuple(map(sum, zip(node.settings["pad"], before[2:] + after[2:], strict=True)))
-            node.inputs[0] = source.inputs[0]
+            sides = zip(product.settings["pad"], before[2:] + after[2:], strict=True)
+            product.inputs[0], product.settings["pad"] = pad.inputs[0], tuple(map(sum, sides))
 
-    def _by_channel(self, constant: Value) -> Value | None:
-        """As a vector, if it is one number for each channel or for all."""
-        shape, count = constant.shape, self._node.output.shape[self._channel_axis]
-        others = (length for axis, length in enumerate(shape, -len(shape)) if axis != self._channel_axis)
-        if not constant.data or not isinstance(count, int) or any(length != 1 for length in others):
-            return None
-        return rearranged(constant, lambda array: array.reshape(-1).repeat(count // array.size))
-
-    def take_scale_or_shift(self) -> bool:
-        """Folds a constant factor into the weights and a constant term into the bias. Batch norm is one of each."""
-        node, reader = self._node, self._only_reader()
-        if reader and reader.settings["formula"] == IDENTITY:
-            self._absorb([reader])
-            return True
-        if not reader or not (op := _BINARY.get(reader.settings["formula"])):
+    def take_scale_or_shift(self, product: Node, ranges: ProductRanges | None) -> bool:
+        """A constant factor for the weights, or a constant term for the bias. Batch norm is one of each."""
+        y, (w, bias) = product.output, product.inputs[1:3]
+        if not (reader := self._only_reader(y)):
             return False
-        (first, second), (_, w, bias, _) = reader.inputs, node.inputs
-        vector = self._by_channel(second if first is node.output else first)
-        if not vector or (first is not node.output and op in ("sub", "div")) or (bias and not bias.data):
-            return False
-        if op in ("mul", "div"):
-            if not w.data:
+        if reader.formula is not A:
+            op, is_first = reader.binary_op, reader.inputs[0] is y
+            constant = reader.inputs[-1 if is_first else 0]
+            if op not in (*FACTORS, "add", "sub") or (op in ("sub", "div") and not is_first):
                 return False
-            trailing = len(w.shape) - 1 if node.op == "conv2d" else 1
-            node.inputs[1] = folded(("a", "b", op), w, rearranged(vector, lambda v: v.reshape(-1, *[1] * trailing)))
-        if bias:
-            node.inputs[2] = folded(("a", "b", op), bias, vector)
-        elif op in ("add", "sub"):
-            node.inputs[2] = folded((0.0, "a", op), vector)
-        self._absorb([reader])
+            if not is_by_channel(constant, product) or (bias and not bias.data) or (op in FACTORS and not w.data):
+                return False
+            if ranges and not ranges.admit(op, constant.array().ravel(), reader.settings.get("deviation")):
+                return False
+            product.folds.append((op, constant))
+        self._absorb(product, reader)
         return True
 
-    def take_activation(self, key: str) -> None:
+    def take_activation(self, product: Node) -> None:
         """The longest run of nodes that depend on the output alone, and amount to an activation."""
-        y, order = self._node.output, self._graph.nodes
-        formulas, run, found = {y: IDENTITY}, list[Node](), None
-        for node in order[order.index(self._node) + 1 :]:
-            if not self._is_in_place(node) or not any(each in formulas for each in node.inputs):
-                continue
-            operands = [formulas.get(each) or _number(each) for each in node.inputs]
-            if not all(operands):
-                continue
-            formula = formulas[node.output] = composed(node.settings["formula"], operands)
-            if len(run) == _MOST_ACTIVATION_NODES or len(formula) > LONGEST:
-                break
+        y, waiting = product.output, set(self._readers[product.output])
+        known, run, found = {y: Fused(A, (y,))}, list[Node](), None
+        while waiting and len(run) < _MOST_ACTIVATION_NODES:
+            waiting.remove(node := min(waiting, key=self.places.__getitem__))
+            if not _is_in_place(node, y) or not (fused := inlined(node, known)):
+                break  # it reads an inner value, so no longer run is private
             run.append(node)
-            inner = [y, *(each.output for each in run[:-1])]
-            if all(self._is_private(value, run) for value in inner) and (name := recognise(formula, y.dtype)):
+            if all(self._is_private(value, run) for value in known) and (name := recognise(fused.formula, y.dtype)):
                 found = name, list(run)
+            known[node.output] = fused
+            waiting |= self._readers[node.output]
         if found:
-            self._node.settings[key] = None if found[0] == "identity" else found[0]
-            self._absorb(found[1])
+            product.formula = product.formula if found[0] == "identity" else call(found[0], product.formula)
+            self._absorb(product, *found[1])
 
-    def take_residual(self) -> bool:
-        y, reader = self._node.output, self._only_reader()
-        if not reader or (op := _BINARY.get(reader.settings["formula"])) not in ("add", "mul"):
+    def take_residual(self, product: Node) -> bool:
+        y, reader = product.output, self._only_reader(product.output)
+        if not reader or (op := reader.binary_op) not in ("add", "mul"):
             return False
-        others = [each for each in reader.inputs if each is not y]
-        if not others or others[0].data or (others[0].shape, others[0].dtype) != (y.shape, y.dtype):
+        residual = next((each for each in reader.inputs if each is not y), None)
+        if not residual or residual.data or (residual.shape, residual.dtype) != (y.shape, y.dtype):
             return False
-        self._node.inputs[3], self._node.settings["residual"] = others[0], op
-        self._absorb([reader])
+        product.inputs[3], product.formula = residual, call(op, product.formula, C)
+        self._absorb(product, reader)
+        self._readers[residual].add(product)
         return True
 
 
-def _number(value: Value) -> Formula:
-    """Empty unless it is a constant number that can never change."""
-    return (value.number,) if value.number is not None else ()
+def _is_in_place(node: Node, y: Value) -> bool:
+    return node.op == "elementwise" and (node.output.shape, node.output.dtype) == (y.shape, y.dtype)

@@ -2,98 +2,81 @@
 
 import os
 import shlex
-import threading
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from autotune.language.task import Task
+from autotune.dispatch.choice import Choice, choose_program
+from autotune.dispatch.scope import Collected, collect, note_call, note_network, scopes
+from autotune.execute.arguments import Port
+from autotune.execute.kernels import compile_in_parallel
+from autotune.execute.link import Step, Steps, link_with_origins
 from autotune.logs.files import PathLike
+from autotune.networks.compiled import CompiledNetwork
+from autotune.networks.finals import finals_of
 from autotune.networks.fusion import fuse
 from autotune.networks.graph import Graph
 from autotune.networks.lowering import lower
 from autotune.networks.onnx import Shapes, read_model
-from autotune.networks.players import GraphPlayer, Player, Port
-from autotune.networks.resident import Resident
-from autotune.ops import dispatch
-from autotune.ops.arguments import check_shape, common_dtype
-from autotune.ops.arrays import Array, kind_of
-from autotune.runtime.base import Device
+from autotune.networks.patterns.logged import logged_apart, rivals_of
+from autotune.networks.subnormals import flushed_between_products
+from autotune.operators.task import Task
 from autotune.runtime.targets import Target, open_device, resolve
-from autotune.spec.errors import AutotuneWarning, WorkloadError
+from autotune.spec.device import DeviceInfo
+from autotune.spec.errors import AutotuneWarning
+from autotune.spec.program import Program
+
+if TYPE_CHECKING:
+    from autotune.networks.onnx.reader import ModelReading
 
 
-class Network:
-    """Called with the model's inputs, in order or by name. It returns a list of arrays of the caller's kind.
+class LinkedModel(NamedTuple):
+    """A graph as one program, for a device that need not be present."""
 
-    `tasks` are its distinct tasks with their `counts`, ready for `tune`, and `choices` says what runs for each.
-    """
+    inputs: list[Port]
+    outputs: list[Port]
+    steps: Steps
+    choices: dict[Task, Choice]
+    program: Program
+    origins: list[Step]  # of its `run` launches
+
+
+def link_graph(graph: Graph, output_names: Sequence[str], device: DeviceInfo, target: str) -> LinkedModel:
+    inputs = [Port(name, *value.port) for name, value in graph.inputs.items()]
+    outputs = [Port(name, *v.port) for name, v in zip(output_names, graph.outputs, strict=True)]
+    steps = lower(graph)
+    with collect():  # `_warn_if_untuned` gives one warning for all
+        tasks = dict.fromkeys(step.task for step in steps.steps)
+        chosen = {task: choose_program(task, device, target, for_views=True) for task in tasks}
+    program, origins = link_with_origins(steps, {task: program for task, (_, program) in chosen.items()})
+    if device.is_cpu:
+        program = flushed_between_products(program, origins, steps)
+    return LinkedModel(inputs, outputs, steps, {task: choice for task, (choice, _) in chosen.items()}, program, origins)
+
+
+class Network(CompiledNetwork):
+    """`tasks` are its distinct tasks with their `counts`, ready for `tune`, and `choices` says what runs for each."""
 
     def __init__(self, graph: Graph, output_names: Sequence[str], target: Target) -> None:
-        self.inputs = [Port(name, value.shape, value.dtype) for name, value in graph.inputs.items()]
-        self.outputs = [Port(name, v.shape, v.dtype) for name, v in zip(output_names, graph.outputs, strict=True)]
-        self._steps, self._target = lower(graph), target
-        self.tasks = dispatch.Collected(step.task for step in self._steps.steps)
         device = open_device(target)
-        with dispatch.collect():  # `load_model` gives one warning for all
-            chosen = {task: dispatch.choose(task, device.info, str(target)) for task in self.tasks}
-        self.choices: dict[Task, dispatch.Choice] = {task: choice for task, (choice, _) in chosen.items()}
-        self._programs = {task: candidate.plan.program() for task, (_, candidate) in chosen.items()}
-        self._lock = threading.Lock()  # calls share the network's buffers
+        linked = link_graph(graph, output_names, device.info, str(target))
+        inputs, outputs, self._steps, self.choices, program, self.origins = linked
+        self.tasks = Collected(step.task for step in self._steps.steps)
+        self.tasks.counts.finals = finals_of(self._steps, inputs)
+        self.has_user_nodes = _has_user_nodes(graph)
         with device.current():
-            self._on: dict[Device, Player] = {device: self._player(device)}
+            binaries = compile_in_parallel(device, program)
+        super().__init__(inputs, outputs, program, binaries, [*self._steps.constants.values()], target)
 
-    def _player(self, device: Device) -> Player:
-        resident = Resident(device, self._steps, self._programs)
-        if device.info.kind == "cuda":
-            return GraphPlayer(device, resident, self.inputs, self.outputs)
-        return Player(device, resident)
-
-    @property
-    def resident(self) -> Resident:
-        return next(iter(self._on.values())).resident
-
-    @property
-    def activation_bytes(self) -> int:
-        """The device memory that holds everything between the inputs and the outputs."""
-        return self.resident.activation_bytes
-
-    def __call__(self, *inputs: Array, **named: Array) -> list[Array]:
-        arrays = self._checked(inputs, named)
-        like, kind = arrays[0], kind_of(arrays[0])
-        device = kind.device(kind.signature(like)[3], str(self._target))
-        if dispatch.scopes()[0].collectors:
+    def _note_call(self) -> None:
+        scope = scopes()[0]
+        if scope.strict and any(choice.origin != "log" for choice in self.choices.values()):
+            message = "this network was loaded before these logs, with untuned workloads: load it inside apply_best"
+            warnings.warn(message, AutotuneWarning, stacklevel=3)
+        if scope.collectors:
             for step in self._steps.steps:
-                dispatch.note_call(step.task)
-        with self._lock, device.current():
-            if device not in self._on:  # a PyOpenCL context of the caller's
-                self._on[device] = self._player(device)
-            stream = kind.stream(like, device)
-            results = [kind.empty_as(port.shape, port.dtype, like) for port in self.outputs]
-            sources = [kind.store_of(array, device, stream) for array in arrays]
-            stores = [kind.output_store(result, device, stream) for result in results]
-            self._on[device].play(kind, sources, stores, stream)
-            for store, result in zip(stores, results, strict=True):
-                kind.deliver(store, result, device, stream)
-        return results
-
-    def _checked(self, inputs: tuple[Array, ...], named: dict[str, Array]) -> list[Array]:
-        names = [port.name for port in self.inputs]
-        given = dict(zip(names, inputs, strict=False)) | named
-        if (
-            len(inputs) + len(named) != len(names)
-            or given.keys() != set(names)
-            or any(each is None for each in given.values())
-        ):
-            raise WorkloadError(f"the model takes {', '.join(names)}")
-        signatures = {name: kind_of(array).signature(array) for name, array in given.items()}
-        common_dtype(signatures, may_differ=True)
-        for name, shape, needed in self.inputs:
-            kind, _, dtype, _ = signatures[name]
-            if kind.dtype_name(dtype) != needed:
-                raise WorkloadError(f"{name} is {kind.dtype_name(dtype)}, but the model needs {needed}: cast it")
-            check_shape(name, signatures[name], shape)
-        return [given[name] for name in names]
+                note_call(step.task)
+            note_network(self.tasks.counts.finals, self.tasks.counts.rivals)
 
 
 def load_model(
@@ -105,20 +88,47 @@ def load_model(
 ) -> Network:
     """Compiles an ONNX file, or a `ModelProto`, with the logs now in force.
 
-    `shapes` fixes the inputs that have dynamic axes. With `dtype`, all floating-point tensors take that type,
-    the inputs and outputs included.
+    `shapes` gives each dynamic axis of the inputs a length, or a range such as "1..32". With `dtype`, all
+    floating-point tensors take that type, the inputs and outputs included.
     """
     chosen, reading = resolve(target), read_model(model, shapes, dtype)
-    reading.require_complete()
-    fuse(reading.graph, residual_fusion)
+    rivals = rivals_of(reading.graph, residual_fusion)
+    _fuse_whole(reading, open_device(chosen).info, residual_fusion)
     network = Network(reading.graph, reading.output_names, chosen)
-    untuned = sum(choice.origin not in ("log", "shipped") for choice in network.choices.values())
-    if untuned and not dispatch.scopes()[0].collectors:
-        remedy = "autotune.tune(network.tasks)"
-        if isinstance(model, str | os.PathLike) and residual_fusion:
-            options = [word for shape in reading.shape_options() for word in ("--shape", shape)]
-            options += ["--dtype", str(dtype)] if dtype else []
-            remedy = shlex.join(["autotune", "tune", os.fspath(model), *options, "--target", str(chosen)])
-        message = f"{untuned} of the model's {len(network.tasks)} workloads are not tuned. To tune them: {remedy}"
-        warnings.warn(message, AutotuneWarning, stacklevel=2)
+    network.tasks.counts.rivals = rivals
+    is_file = isinstance(model, str | os.PathLike) and residual_fusion
+    _warn_if_untuned(network.choices, _command(model, reading, shapes, dtype, str(chosen)) if is_file else None)
     return network
+
+
+def link_model(path: PathLike, device: DeviceInfo, shapes: Shapes, dtype: str | None) -> LinkedModel:
+    """What `load_model` would compile on that device."""
+    reading = read_model(path, shapes, dtype)
+    _fuse_whole(reading, device, True)
+    linked = link_graph(reading.graph, reading.output_names, device, device.kind)
+    _warn_if_untuned(linked.choices, _command(path, reading, shapes, dtype, device.kind))
+    return linked
+
+
+def _fuse_whole(reading: "ModelReading", device: DeviceInfo, residual_fusion: bool) -> None:
+    reading.require_complete()
+    fuse(reading.graph, residual_fusion, logged_apart(reading.graph, residual_fusion, device))
+
+
+def _has_user_nodes(graph: Graph) -> bool:
+    return any(node.op == "task" for node in graph.nodes)
+
+
+def _command(path: PathLike, reading: "ModelReading", shapes: Shapes | None, dtype: str | None, target: str) -> str:
+    options = [word for shape in reading.shape_options(shapes or {}) for word in ("--shape", shape)]
+    options += ["--dtype", str(dtype)] if dtype else []
+    options += ["--import", "YOUR_FILE.py"] * _has_user_nodes(reading.graph)
+    return shlex.join(["autotune", "tune", os.fspath(path), *options, "--target", target])
+
+
+def _warn_if_untuned(choices: dict[Task, Choice], command: str | None) -> None:
+    untuned = sum(choice.origin not in ("log", "shipped") for choice in choices.values())
+    if untuned and not scopes()[0].collectors:
+        remedy = command or "autotune.tune(network.tasks)"
+        message = f"{untuned} of the model's {len(choices)} workloads are not tuned. To tune them: {remedy}"
+        warnings.warn(message, AutotuneWarning, stacklevel=3)

@@ -1,10 +1,20 @@
-"""The task of a fused product, and the order of axes that it takes."""
+"""A fused product: its weights and bias with the constants folded in, its order of axes, and its task."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from autotune.language.task import Task, task_of
-from autotune.networks.graph import Node
+import numpy as np
+
+from autotune.language.elementwise import A, B, values_of
+from autotune.language.expr import call
+from autotune.language.reference import Array
+from autotune.networks.graph import FACTORS, Node, Value
+from autotune.operators.formula import spell
+from autotune.operators.products import CONVOLUTIONS
+from autotune.operators.quantization import EIGHT_BITS, SCALING
+from autotune.operators.task import Task, task_of
+from autotune.spec.dtypes import FLOATS
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -12,15 +22,86 @@ def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
+def as_2d(numbers: Sequence[int], row: int = 1) -> tuple[int, ...]:
+    """A sequence is an image of one row."""
+    return (row, *numbers)[-2:]
+
+
+def image_keys(x: Sequence[int], channels: str = "c") -> dict[str, Any]:
+    return dict(zip(("n", channels, "h", "w"), (*x[:2], *as_2d(x[2:])), strict=True))
+
+
+def conv_keys(x: Sequence[int], w: Sequence[int]) -> dict[str, Any]:
+    return dict(image_keys(x, "ci"), co=w[0], kernel=as_2d(w[2:]))
+
+
 def product_task(node: Node, x: Sequence[int], w: Sequence[int], dtype: str) -> Task:
+    return task_of(node.op, product_keys(node, x, w, dtype))
+
+
+def product_keys(node: Node, x: Sequence[int], w: Sequence[int], dtype: str) -> dict[str, Any]:
     """`x` and `w` are shapes with channels first."""
-    if node.op == "conv2d":
-        (h, width), kernel = (1, *x[2:])[-2:], (1, *w[2:])[-2:]
-        sizes = {"n": x[0], "h": h, "w": width, "ci": x[1], "co": w[0], "kernel": kernel}
+    if node.op in CONVOLUTIONS:
+        sizes = conv_keys(x, w)
     elif node.op == "dense":
-        sizes = {"m": math.prod(x[:-1]), "n": w[0], "k": w[1]}
+        sizes = {"m": math.prod(x[:-1]), "n": w[0] // (2 if "gate" in node.settings else 1), "k": w[1]}
     else:
         sizes = {"b": math.prod(x[:-2]), "m": x[-2], "n": w[-2], "k": w[-1]}
-    _, weights, bias, _ = node.inputs
-    keys = {"dtype": dtype, "weight": "constant" if weights.data else None, "bias": bool(bias)}
-    return task_of(node.op, sizes | keys | node.settings)
+    keys = {"dtype": dtype, "weight": "constant" if node.inputs[1].data else None}
+    return sizes | keys | _keys_of_codes(node, dtype) | node.settings | {"epilogue": spell(node.formula)}
+
+
+def _keys_of_codes(node: Node, dtype: str) -> dict[str, Any]:
+    scales, x_scale = node.given("scales"), node.given("x_scale")
+    if not scales and not node.given("out_scale"):
+        return {}
+    keys = {"input_dtype": input_types(node, dtype)["x"], **{n: bool(node.given(n)) for n in ("x_zero", "out_zero")}}
+    keys["x_scale"] = "none" if not x_scale else "one" if x_scale.size == 1 else "each"
+    return keys | ({"weight_dtype": node.inputs[1].dtype, "zeros": bool(node.given("zeros"))} if scales else {})
+
+
+def input_types(node: Node, dtype: str) -> dict[str, str]:
+    """Of the inputs that it has, in the workload's order, for a result of `dtype`."""
+    x, w = node.inputs[:2]
+    source = x.dtype if x.dtype in EIGHT_BITS or dtype in EIGHT_BITS or "input_dtype" in node.settings else dtype
+    types = {"x": source, "w": w.dtype if node.given("scales") else source, "scales": "float32", "zeros": "float32"}
+    types |= {"bias": dtype if dtype in FLOATS else "float32", "residual": dtype}
+    types |= {name: "float32" if name.endswith("scale") else source if name == "x_zero" else dtype for name in SCALING}
+    return {name: own for name, own in (types | {"gain": dtype}).items() if node.given(name)}
+
+
+def _channel_axis(product: Node) -> int:
+    """Counted from the end."""
+    return 1 - len(product.output.shape) if product.op in CONVOLUTIONS else -1
+
+
+def is_by_channel(value: Value, product: Node) -> bool:
+    """Whether it is a constant with one number for each channel, or one for all."""
+    axis = _channel_axis(product)
+    others = (length for own, length in enumerate(value.shape, -len(value.shape)) if own != axis)
+    return bool(value.data) and isinstance(product.output.shape[axis], int) and all(length == 1 for length in others)
+
+
+def apply_folds(product: Node) -> None:
+    w, bias = product.inputs[1:3]
+    factors = [(op, constant) for op, constant in product.folds if op in FACTORS]
+    if factors and (scales := product.given("scales")):
+        product.give("scales", _folded(scales, factors, 1))
+    elif factors:
+        product.inputs[1] = _folded(w, factors, len(w.shape) - 1 if product.op in CONVOLUTIONS else 1)
+    if not bias and factors != product.folds:
+        bias = Value.of(np.zeros(product.output.shape[_channel_axis(product)]))
+    if bias and product.folds:
+        product.inputs[2] = _folded(bias, product.folds, 0)
+
+
+def _folded(start: Value, folds: Sequence[tuple[str, Value]], trailing_axes: int) -> Value:
+    """In float64, so that the result is rounded only once."""
+
+    def data() -> Array:
+        array = start.array()
+        for op, constant in folds:
+            array = values_of(call(op, A, B), [array, constant.array().reshape(-1, *[1] * trailing_axes)])
+        return array
+
+    return Value(start.shape, "float64", data)

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from autotune.language.contiguous import reach
-from autotune.language.keys import joined
-from autotune.language.task import Task
-from autotune.ops import dispatch
-from autotune.ops.arguments import check_shape, common_dtype
-from autotune.ops.arrays import Array, Kind, kind_of, signature
+from autotune.dispatch.choice import choose
+from autotune.dispatch.scope import note_call, scopes
+from autotune.execute.arguments import check_shape, common_dtype
+from autotune.execute.arrays import Array, Kind, kind_of, signature
+from autotune.execute.executor import Executor, executor_for
+from autotune.operators.contiguous import reach
+from autotune.operators.keys import joined
+from autotune.operators.task import Task
 from autotune.ops.repeats import GLANCES, remember
-from autotune.ops.runner import Runner, runner_for
 from autotune.spec.dtypes import SIZES
 from autotune.spec.errors import WorkloadError
 from autotune.spec.integers import dense_strides
@@ -21,7 +22,8 @@ _layouts: dict[Any, "Layout"] = {}
 
 def is_contiguous(view: Array) -> bool:
     """Whether the elements lie in C order with no gaps. Axes of length one, and empty arrays, always do."""
-    axes = zip(view.shape, kind_of(view).byte_strides(view), dense_strides(view.shape), strict=True)
+    strides = kind_of(view).byte_strides(view)
+    axes = zip(view.shape, strides, dense_strides(view.shape), strict=True)
     return 0 in view.shape or all(
         length == 1 or stride == dense * view.dtype.itemsize for length, stride, dense in axes
     )
@@ -30,8 +32,11 @@ def is_contiguous(view: Array) -> bool:
 def contiguous(view: Array, out: Array = None, target: str | None = None) -> Array:
     """A C-ordered copy of any permuted, sliced, broadcast or reversed view of up to eight axes."""
     kind = kind_of(view)
-    key = (target, dispatch.scopes(), GLANCES[type(view)](view), kind.strides(view), GLANCES[type(out)](out))
+    key = (target, scopes(), kind.strides(view), GLANCES[type(view)](view), signature(out))
     return (_layouts.get(key) or remember(_layouts, key, Layout(view, out, target))).copy(kind, view, out)
+
+
+Kind.copy_view = contiguous
 
 
 class Layout:
@@ -45,7 +50,7 @@ class Layout:
         check_shape("out", signature(out), self.shape)
         self.has_gradients = any(getattr(array, "requires_grad", False) for array in (view, out))
         self._only = only
-        self.runners: dict[int, tuple[Task, Runner]] = {}
+        self.executors: dict[int, tuple[Task, Executor]] = {}
 
         size, byte_strides = dtype.itemsize, kind.byte_strides(view)
         if size not in _BY_SIZE:
@@ -64,20 +69,21 @@ class Layout:
         if out is not None:
             kind.check_out(out)
         if 0 in self.shape:
-            return kind.empty(self.shape, view) if out is None else out
+            return kind.zeros(self.shape, view) if out is None else out
         span = kind.span(view, self.lowest, self.end, self.device)
-        task, runner = self.runners.get(span.offset) or self.bind(span.offset)
-        dispatch.note_call(task)
-        return runner.run(kind, view, (span,), self.shape, out)
+        task, executor = self.executors.get(span.offset) or self.bind(span.offset)
+        note_call(task)
+        return executor.run(kind, view, (span,), self.shape, out)
 
     def task(self, byte_offset: int) -> Task:
         if byte_offset % self._size:
             raise WorkloadError("the view does not start on a multiple of its element size")
         return Task.parse(f"contiguous:{self._keys},offset={byte_offset // self._size}")
 
-    def bind(self, byte_offset: int) -> tuple[Task, Runner]:
+    def bind(self, byte_offset: int) -> tuple[Task, Executor]:
         info, task = self.device.info, self.task(byte_offset)
-        needed, program = self._only or (task, dispatch.choose(task, info, self._target or info.kind)[1].plan.program())
-        if task != needed:
+        needed, program = self._only or (task, choose(task, info, self._target or info.kind)[1].plan.program())
+        if not (sizes := needed.sizes_of(task)) and task != needed:
             raise WorkloadError(f"this kernel is for {needed}, but the view given is {task}")
-        return self.runners.setdefault(byte_offset, (task, runner_for(self.device, program)))
+        executor = executor_for(self.device, program)
+        return self.executors.setdefault(byte_offset, (needed, executor.at(sizes) if sizes else executor))

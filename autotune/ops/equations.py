@@ -1,13 +1,15 @@
 """einsum, in NumPy's notation."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from autotune.language.einsum import canonical_keys
-from autotune.language.task import task_of
-from autotune.ops import dispatch
-from autotune.ops.arguments import check_shape, float_dtype
-from autotune.ops.arrays import Array, kind_of, signature
+from autotune.dispatch.scope import scopes
+from autotune.execute.arguments import check_shape, float_dtype
+from autotune.execute.arrays import Array, kind_of, signature
+from autotune.operators.einsum import canonical_keys
+from autotune.operators.task import task_of
 from autotune.ops.kernel import Kernel
 from autotune.ops.repeats import remember
 from autotune.spec.errors import WorkloadError
@@ -18,26 +20,40 @@ _calls: dict[Any, Kernel | tuple[int, ...]] = {}  # a shape alone, where there i
 
 def einsum(equation: str, *operands: Array, out: Array = None, target: str | None = None) -> Array:
     """Up to four operands, multiplied from left to right. Axes of one letter must have one length."""
-    key = (equation, target, dispatch.scopes(), signature(out), *map(signature, operands))
+    key = (equation, target, scopes(), signature(out), *map(signature, operands))
     call = _calls[key] if key in _calls else remember(_calls, key, _bind(equation, operands, out, target))
     if isinstance(call, Kernel):
         return call(*operands, out=out)
     zeros = kind_of(operands[0]).zeros(call, operands[0])
     if out is None:
         return zeros
-    out[...] = zeros
+    kind_of(out).assign(out, zeros)
     return out
+
+
+@contextmanager
+def _naming(equation: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise WorkloadError(f"in einsum {equation!r}: {error}") from None
+
+
+def result_shape(equation: str, shapes: list[tuple[int, ...]]) -> list[int]:
+    with _naming(equation):
+        _, result, sizes = _parse(equation, shapes)
+        if stray := set(result) - set(sizes):
+            raise ValueError(f"no operand has the letter {min(stray)!r}")
+    return [sizes[letter] for letter in result]
 
 
 def _bind(equation: str, operands: tuple[Array, ...], out: Array, target: str | None) -> Kernel | tuple[int, ...]:
     arrays = {f"operand {number}": signature(each) for number, each in enumerate(operands)}
-    try:
+    with _naming(equation):
         if not operands or None in arrays.values():
             raise ValueError("every operand must be an array")
         terms, result, sizes = _parse(equation, [tuple(each.shape) for each in operands])
         keys = canonical_keys(terms, result, {letter: max(1, size) for letter, size in sizes.items()})
-    except ValueError as error:
-        raise WorkloadError(f"in einsum {equation!r}: {error}") from None
     task = task_of("einsum", {**keys, "dtype": float_dtype(arrays | {"out": signature(out)})})
     shape = tuple(sizes[letter] for letter in result)
     check_shape("out", signature(out), shape)

@@ -1,5 +1,6 @@
 """What a back end provides."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -8,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.spec.device import DeviceInfo
-from autotune.spec.program import Launch, Program
+from autotune.spec.errors import CompileError, DeviceError
+from autotune.spec.program import Launch
+from autotune.spec.sizes import Sizes
 
 Handle = Any  # device memory as a kernel takes it: an address on CUDA, a buffer on OpenCL
 Stream = Any  # a CUDA stream's handle, or an OpenCL queue
@@ -25,14 +28,24 @@ class Allocation(Protocol):
 
 
 class DeviceKernel(Protocol):
-    def launch(self, buffers: Buffers, stream: Stream) -> None: ...
+    def launch(self, arguments: tuple[Handle, ...], stream: Stream, sizes: Sizes | None = None, /) -> Any: ...
+
+
+Call = tuple[DeviceKernel, tuple[Handle, ...]]  # with its arguments
+
+
+class Timer(Protocol):
+    def __call__(self, reset: Callable[[], None] = ...) -> float:
+        """Runs some launches back to back, and gives the seconds. `reset` comes before any run, and is not timed."""
 
 
 class Device(Protocol):
     """Copies and fills go to `stream`; `upload` and `download` also wait."""
 
     info: DeviceInfo
+    binary_format: str  # equal for devices that load each other's compiled kernels
     part_alignment: int
+    memory_bytes: int  # the most that arrays on it can take
 
     def __hash__(self) -> int: ...
 
@@ -54,6 +67,9 @@ class Device(Protocol):
 
     def allocate(self, nbytes: int) -> Allocation: ...
 
+    def by_value(self, data: bytes) -> Handle:
+        """A scalar as a kernel takes it, in the place of a handle."""
+
     def upload(self, target: Handle, data: NDArray[np.uint8]) -> None: ...
 
     def download(self, source: Handle, nbytes: int) -> NDArray[np.uint8]: ...
@@ -64,26 +80,35 @@ class Device(Protocol):
 
     def synchronize(self, stream: Stream) -> None: ...
 
-    def timer(self, enqueue: Callable[[Stream], None]) -> Callable[[], float]:
-        """A function that runs what `enqueue` launches, back to back, and returns the seconds."""
+    def timer(self, enqueue: Callable[[Stream], None]) -> Timer: ...
+
+    def profile(self, calls: Sequence[Call], sizes: Sizes, rounds: int) -> list[float]:
+        """The seconds that each call adds to the time of those before it, as a median of the rounds."""
 
 
-class Executable:
-    """A program loaded on a device."""
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-    def __init__(self, device: Device, program: Program, binaries: Sequence[bytes] | None = None) -> None:
-        binaries = binaries or [device.compile(launch.source) for launch in program.launches]
-        kernels = list(map(device.load, program.launches, binaries))
-        self.program = program
-        self._prepare, self._run = kernels[: len(program.prepare)], kernels[len(program.prepare) :]
 
-    def prepare(self, buffers: Buffers, stream: Stream) -> None:
-        for kernel in self._prepare:
-            kernel.launch(buffers, stream)
+def refuse_fork(starter: int) -> None:
+    """A driver's threads stay with the process that started it, and a child would wait for them forever."""
+    if os.getpid() != starter:
+        raise DeviceError("a device cannot be used in a process forked after its driver started: use the spawn method")
 
-    def run(self, buffers: Buffers, stream: Stream) -> None:
-        for kernel in self._run:
-            kernel.launch(buffers, stream)
+
+def check_parameters(launch: Launch, count: int) -> None:
+    if count != len(launch.arguments) + len(launch.scalars):
+        needed = f"a pointer to each of {', '.join(launch.buffers)}"
+        if launch.value_types:
+            needed = ", ".join(parameter_form(launch, position) for position in range(len(launch.arguments)))
+        raise CompileError(
+            f"kernel {launch.name} has {count} parameters, but must have {len(launch.buffers)}: {needed}"
+        )
+
+
+def parameter_form(launch: Launch, position: int, pointer: str = "a pointer") -> str:
+    dtype = launch.by_value.get(position)
+    return f"{launch.buffers[position]} as {f'one {dtype} by value' if dtype else pointer}"
 
 
 def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:

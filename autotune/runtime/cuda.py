@@ -1,23 +1,31 @@
 """A CUDA device, in the primary context that CuPy and PyTorch also use."""
 
+import os
+import statistics
+import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
-from autotune.runtime import nvrtc
+from autotune.runtime.base import Call, Timer, refuse_fork
 from autotune.runtime.cuda_driver import ok
 from autotune.runtime.cuda_kernel import CudaKernel
+from autotune.runtime.memory import host_bytes
 from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import DeviceError
 from autotune.spec.program import Launch
+from autotune.spec.sizes import Sizes
 
 _POOL_BYTES = 2 << 30  # above this, unused memory goes back to the device
+_CAPTURING = threading.RLock()  # waiting for a whole device, on any thread, would break a capture
 
 
 def device_count() -> int:
@@ -28,7 +36,24 @@ def device_count() -> int:
     return ok(driver.cuDeviceGetCount())
 
 
+def identity(ordinal: int) -> str:
+    return bytes(ok(driver.cuDeviceGetUuid(ok(driver.cuDeviceGet(ordinal)))).bytes).hex()
+
+
+def _compiler(capability: int) -> ModuleType:
+    """Imported only here, because a saved network runs without it."""
+    from autotune.runtime import nvrtc
+
+    nvrtc.check_suits(capability, ok(driver.cuDriverGetVersion()) // 1000)
+    return nvrtc
+
+
 def describe(ordinal: int) -> DeviceInfo:
+    card = _card(ordinal)
+    return replace(card, driver=f"{card.driver}, NVRTC {_compiler(card.capability).version()}")
+
+
+def _card(ordinal: int) -> DeviceInfo:
     device = ok(driver.cuDeviceGet(ordinal))
 
     def attribute(name: str) -> int:
@@ -38,7 +63,6 @@ def describe(ordinal: int) -> DeviceInfo:
 
     version = ok(driver.cuDriverGetVersion())
     capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-    nvrtc.check_suits(capability, version // 1000)
     return DeviceInfo(
         kind="cuda",
         name=ok(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip(),
@@ -49,7 +73,7 @@ def describe(ordinal: int) -> DeviceInfo:
         clock_hz=attribute("CLOCK_RATE") * 1e3 or 1e9,
         bytes_per_second=attribute("MEMORY_CLOCK_RATE") * 2e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8 or 2e11,
         capability=capability,
-        driver=f"CUDA {version // 1000}.{version % 1000 // 10}, NVRTC {nvrtc.version()}",
+        driver=f"CUDA {version // 1000}.{version % 1000 // 10}",
     )
 
 
@@ -67,17 +91,24 @@ class CudaDevice:
     part_alignment = 1024
 
     def __init__(self, ordinal: int) -> None:
-        self.info, self._ordinal = describe(ordinal), ordinal
+        self.info, self._ordinal = _card(ordinal), ordinal
+        self.binary_format = self.info.architecture
         self._context = ok(driver.cuDevicePrimaryCtxRetain(ok(driver.cuDeviceGet(ordinal))))
-        self._context_id = int(self._context)
+        self._context_id: int | None = int(self._context)
+        self._starter = os.getpid()
+        # Managed arrays may spill into the host's memory.
+        self.memory_bytes = ok(driver.cuDeviceTotalMem(ok(driver.cuDeviceGet(ordinal)))) + host_bytes()
         # The collector can strike at any time, and freeing would then break a graph capture in progress.
         self._garbage: list[Callable[[], object]] = []
+        self._busy_garbage: list[Callable[[], object]] = []  # that some stream may still use
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_context_id", None))
 
     def is_current(self) -> bool:
-        return int(driver.cuCtxGetCurrent()[1]) == self._context_id
+        return self._context_id is not None and int(driver.cuCtxGetCurrent()[1]) == self._context_id
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        refuse_fork(self._starter)
         ok(driver.cuCtxPushCurrent(self._context))
         try:
             yield
@@ -86,6 +117,11 @@ class CudaDevice:
 
     @cached_property
     def stream(self) -> int:
+        return int(ok(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    @cached_property
+    def _capture_stream(self) -> int:
+        """Not `stream`, where other threads' work would be captured too."""
         return int(ok(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
     @cached_property
@@ -105,12 +141,21 @@ class CudaDevice:
     def free_with(self, owner: object, free: Callable[[Any], object], handle: Any) -> None:
         weakref.finalize(owner, self._garbage.append, partial(free, handle))
 
+    def free_when_idle(self, owner: object, free: Callable[[Any], object], handle: Any) -> None:
+        """For what any stream may be using when its owner goes."""
+        weakref.finalize(owner, self._busy_garbage.append, partial(free, handle))
+
     def collect_garbage(self) -> None:
-        while self._garbage:
-            self._garbage.pop()()
+        if not (self._garbage or self._busy_garbage):
+            return
+        with _CAPTURING:
+            if (count := len(self._busy_garbage)) and not driver.cuCtxSynchronize()[0]:
+                self._garbage += [self._busy_garbage.pop(0) for _ in range(count)]
+            while self._garbage:
+                self._garbage.pop()()
 
     def compile(self, source: str) -> bytes:
-        return nvrtc.compile_cubin(source, self.info.architecture)
+        return _compiler(self.info.capability).compile_cubin(source, self.info.architecture)
 
     def load(self, launch: Launch, binary: bytes) -> CudaKernel:
         # Relaxed mode lets a kernel load while a graph is being captured.
@@ -120,7 +165,7 @@ class CudaDevice:
             kernel = CudaKernel(launch, module)
         finally:
             driver.cuThreadExchangeStreamCaptureMode(mode)
-        self.free_with(kernel, driver.cuModuleUnload, module)
+        self.free_when_idle(kernel, driver.cuModuleUnload, module)
         return kernel
 
     def allocate(self, nbytes: int) -> _Allocation:
@@ -133,6 +178,10 @@ class CudaDevice:
         allocation = _Allocation(int(address))
         self.free_with(allocation, free, allocation.handle)
         return allocation
+
+    def by_value(self, data: bytes) -> int:
+        """It lies where an address would, and the driver reads as many bytes as the parameter has."""
+        return int.from_bytes(data, "little")
 
     def upload(self, target: int, data: NDArray[np.uint8]) -> None:
         ok(driver.cuMemcpyHtoDAsync(target, data.ctypes.data, data.nbytes, self.stream))
@@ -153,29 +202,29 @@ class CudaDevice:
     def synchronize(self, stream: int) -> None:
         ok(driver.cuStreamSynchronize(stream))
 
-    def synchronize_all(self) -> None:
-        ok(driver.cuCtxSynchronize())
-
     def capture(self, enqueue: Callable[[int], None], owner: object) -> Any:
         """An executable graph of what `enqueue` launches. It lives as long as `owner`."""
-        stream = self.stream
-        ok(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-        try:
-            enqueue(stream)
-        finally:
-            captured = driver.cuStreamEndCapture(stream)
+        with _CAPTURING:
+            stream = self._capture_stream
+            ok(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                enqueue(stream)
+            finally:
+                captured = driver.cuStreamEndCapture(stream)
         graph = ok(driver.cuGraphInstantiate(ok(captured), 0))
         ok(driver.cuGraphDestroy(ok(captured)))
         self.free_with(owner, driver.cuGraphExecDestroy, graph)
         return graph
 
-    def timer(self, enqueue: Callable[[int], None]) -> Callable[[], float]:
+    def timer(self, enqueue: Callable[[int], None]) -> Timer:
         stream = self.stream
         start, end = (ok(driver.cuEventCreate(0)) for _ in range(2))
 
-        def seconds() -> float:
+        def seconds(reset: Callable[[], None] = lambda: None) -> float:
+            reset()
             # The first replay keeps the device busy while the host submits the timed one.
             ok(driver.cuGraphLaunch(graph, stream))
+            reset()
             ok(driver.cuEventRecord(start, stream))
             ok(driver.cuGraphLaunch(graph, stream))
             ok(driver.cuEventRecord(end, stream))
@@ -186,3 +235,21 @@ class CudaDevice:
         for event in (start, end):
             self.free_with(seconds, driver.cuEventDestroy, event)
         return seconds
+
+    def profile(self, calls: Sequence[Call], sizes: Sizes, rounds: int) -> list[float]:
+        """Times graphs that grow by one kernel, since an event between two would end their overlap.
+
+        Each starts with all the calls, or a short one would find its weights in the cache.
+        """
+
+        def enqueue(count: int, stream: int) -> None:
+            for kernel, arguments in (*calls, *calls[:count]):
+                kernel.launch(arguments, stream, sizes)
+
+        added, shorter = [], self.timer(partial(enqueue, 0))
+        for count in range(1, len(calls) + 1):
+            longer = self.timer(partial(enqueue, count))
+            added.append(statistics.median(longer() - shorter() for _ in range(rounds)))
+            shorter = longer
+            self.collect_garbage()
+        return added

@@ -39,14 +39,16 @@ def model_field(device: Any) -> ctypes.c_char_p | None:
     return model if triple.value == _TRIPLE.encode() else None
 
 
-def correct_model(device: Any) -> None:
+def correct_model(device: Any) -> str:
+    """Returns the model that it now has, where that is known."""
     if (field := model_field(device)) is None:
-        return
+        return ""
     named = (field.value or b"").decode()
     if (model := fitting_model(named, _features())) != named:
         duplicate = ctypes.CDLL(None).strdup  # PoCL keeps the text for as long as the process lives
         duplicate.restype = ctypes.c_void_p
         field.value = duplicate(model.encode())
+    return model
 
 
 def cannot_compile(device: Any) -> bool:

@@ -14,7 +14,8 @@ _WIDTHS = ("", "2", "3", "4", "8", "16")
 _FLOATS = ("float", "double")
 _NUMBERS = ("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong", *_FLOATS)
 _WRITABLE = ("__global", "__local", "__private")
-_UNARY = ("cos", "erf", "exp", "log", "rsqrt", "sin", "sqrt", "tanh")
+_UNARY = ("cos", "erf", "exp", "exp2", "expm1", "log", "log1p", "rsqrt", "sin", "sqrt", "tanh")
+_BINARY = ("fmod", "pow")
 _NEEDS_NO_DECLARATION = re.compile(
     r"if|else|for|while|return|defined|aligned|min_vector_width|reqd_work_group_size|vec_type_hint|(as_|__)\w+"
 )
@@ -28,12 +29,12 @@ def _overloads(name: str) -> Iterator[tuple[str, str, str]]:
         yield "const", "size_t", "uint"
     elif name == "barrier":
         yield "convergent", "void", "cl_mem_fence_flags"
-    elif name in (*_UNARY, "pow"):
+    elif name in (*_UNARY, *_BINARY):
         for own in map("".join, product(_FLOATS, _WIDTHS)):
-            yield "const", own, f"{own}, {own}" if name == "pow" else own
+            yield "const", own, f"{own}, {own}" if name in _BINARY else own
     elif width not in _WIDTHS:
         return
-    elif stem in ("convert_uint", "convert_ushort"):
+    elif stem in ("convert_int", "convert_uint", "convert_ushort"):
         yield from (("const", stem.removeprefix("convert_") + width, scalar + width) for scalar in _NUMBERS)
     elif stem == "vload_half" and not rounding:
         yield from (("pure", f"float{width}", f"size_t, const {space} half*") for space in (*_WRITABLE, "__constant"))

@@ -36,6 +36,12 @@ def _opencl() -> ModuleType:
     return opencl
 
 
+def parts_of(name: str | None) -> tuple[str, str]:
+    """A target's kind, and which device of that kind. Either may be empty."""
+    kind, _, which = "".join(str(name or "").lower().split()).partition(":")
+    return kind, which
+
+
 def targets_of(kind: str) -> list[Target]:
     """At least one, or a `DeviceError` that says why not."""
     count = _cuda().device_count() if kind == "cuda" else len(_opencl().all_devices())
@@ -54,7 +60,7 @@ def resolve(name: str | None) -> Target:
         except DeviceError:
             return resolve("opencl")
         return target
-    kind, _, which = "".join(str(name).lower().split()).partition(":")
+    kind, which = parts_of(name)
     if kind not in KINDS or not (which == "" or which.isdecimal() or (kind == "opencl" and which in ("cpu", "gpu"))):
         raise AutotuneError(f"unknown target {name!r}: {suggestion(str(name), _EXAMPLES)}")
     try:
@@ -75,6 +81,14 @@ def describe(target: Target) -> DeviceInfo:
     if target.kind == "cuda":
         return _cuda().describe(target.number)
     return _opencl().describe(_opencl().all_devices()[target.number])
+
+
+@cache
+def identity(target: Target) -> str:
+    """The same in every process, however it numbers its devices, and through CUDA and OpenCL alike."""
+    if target.kind == "cuda":
+        return _cuda().identity(target.number)
+    return _opencl().identity(_opencl().all_devices()[target.number]) or str(target.number)
 
 
 @cache

@@ -20,6 +20,7 @@ class Knobs:
         self._choose, self._fixed, self._prefix = choose, fixed, ""
         self.values: dict[str, KnobValue] = {}
         self.options: dict[str, Sequence[KnobValue]] = {}
+        self.implied: dict[str, KnobValue] = {}  # what a fixed size settles, and a range has a knob for
 
     def choice(self, name: str, options: Sequence[_Value]) -> _Value:
         """A record that lacks the knob gets the first option, so a new knob lists the old behaviour first."""
@@ -46,6 +47,14 @@ class Knobs:
         part = copy(self)
         part._prefix = prefix
         return part
+
+
+def parse_value(given: KnobValue) -> KnobValue:
+    """As people type a built-in knob's."""
+    if not isinstance(given, str):
+        return given
+    word = given.strip().lower()
+    return int(word) if word.isdecimal() and len(word) < 19 else {"true": True, "false": False}.get(word, word)
 
 
 def exactly(config: Config) -> Chooser:

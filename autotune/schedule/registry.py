@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from autotune.codegen.plan import Stage
-from autotune.language.task import Task
+from autotune.operators.task import Task
 from autotune.schedule.knobs import Config, Knobs
 from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import AutotuneError

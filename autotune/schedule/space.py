@@ -5,19 +5,21 @@ import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from autotune.codegen.plan import OVERLAPS, Plan
 from autotune.codegen.profile import Illegal
-from autotune.language.task import Task
+from autotune.operators.task import Task
 from autotune.schedule.knobs import Chooser, Config, Knobs, KnobValue, Restrictions, closest_to, exactly
 from autotune.schedule.registry import Schedule, templates
 from autotune.schedule.sketch.derive import sketches
 from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import NoKernelError
+from autotune.spec.sizes import Sizes
 
+_ADOPTED = 16  # of the suggestions of one schedule for a fixed size
 _DRAWS = 3000  # before a space with no legal config is given up
 _ILLEGAL_RUN = 20000  # likewise, in a walk over the grid
 
@@ -28,10 +30,15 @@ class Candidate:
     knobs: dict[str, KnobValue]
     options: dict[str, Sequence[KnobValue]]
     plan: Plan
+    implied: dict[str, KnobValue] = field(default_factory=dict)
 
     @cached_property
     def key(self) -> tuple[str, frozenset[tuple[str, KnobValue]]]:
         return self.schedule.name, frozenset(self.knobs.items())
+
+    def at(self, sizes: Sizes) -> "Candidate":
+        """A range's config, planned at another point."""
+        return replace(self, plan=self.plan.at(sizes))
 
     @cached_property
     def kernels(self) -> int:
@@ -48,9 +55,10 @@ class Space:
         self._patterns, self._fixed = patterns, fixed or {}
         self._needed = {name for name, value in self._fixed.items() if not isinstance(value, list | tuple)}
         self._templates = self._wanted(
-            each for each in templates() if each.op == task.op and each.applies(task, device)
+            each for each in templates() if each.op == task.op and each.applies(task.whole, device)
         )
         self._refusals: Counter[str] = Counter()
+        self._by_schedule: dict[str, list[Candidate]] = {}
 
     def _wanted(self, schedules: Iterable[Schedule]) -> list[Schedule]:
         return [each for each in schedules if not self._patterns or any(map(each.matches, self._patterns))]
@@ -58,20 +66,20 @@ class Space:
     @cached_property
     def schedules(self) -> list[Schedule]:
         """Templates first. Sketches are derived only when they are needed."""
-        return self._templates + self._wanted(sketches(self.task, self.device))
+        return self._templates + self._wanted(sketches(self.task.whole, self.device))
 
     def _named(self, name: str) -> Schedule | None:
         among = self.schedules if name.startswith("sketch.") else self._templates
         return next((schedule for schedule in among if schedule.name == name), None)
 
     def _make(self, schedule: Schedule, knobs: Knobs) -> Candidate:
-        stages = schedule.stages(self.task, self.device, knobs)
+        stages = schedule.stages(self.task.whole, self.device, knobs)
         can_overlap = self.device.has_dependent_launch and schedule.is_generated
         overlap = knobs.choice("overlap", OVERLAPS) if can_overlap else None
         if self._needed and (absent := self._needed - {*knobs.values, *(n.rpartition(".")[2] for n in knobs.values)}):
             raise Illegal(f"no knob named {min(absent)}")
-        plan = Plan(self.task.definition, self.device, stages, overlap)
-        return Candidate(schedule, knobs.values, knobs.options, plan)
+        plan = Plan(self.task.definition, self.device, stages, overlap, self.task.point)
+        return Candidate(schedule, knobs.values, knobs.options, plan, knobs.implied)
 
     def _try(self, schedule: Schedule, choose: Chooser) -> Candidate | None:
         try:
@@ -95,11 +103,27 @@ class Space:
         schedule = self._named(name)
         return self._try(schedule, closest_to(config)) if schedule else None
 
+    def adopt(self, fixed: Candidate) -> Candidate | None:
+        """A range's closest thing to the config of one size."""
+        return self.adapt(fixed.schedule.name, fixed.implied | fixed.knobs)
+
+    @cached_property
+    def at_point(self) -> "Space":
+        """Of the fixed task that a range is timed at."""
+        return Space(self.task.timed, self.device, self._patterns, self._fixed)
+
+    def _suggestions_of(self, schedule: Schedule) -> list[Candidate]:
+        if schedule.name not in self._by_schedule:
+            adapted: Iterable[Candidate | None]
+            if self.task.point and (own := self.at_point._named(schedule.name)):
+                adapted = map(self.adopt, self.at_point._suggested([own])[:_ADOPTED])
+            else:
+                adapted = (self.adapt(schedule.name, each) for each in schedule.suggest(self.task.whole, self.device))
+            self._by_schedule[schedule.name] = list(filter(None, adapted))
+        return self._by_schedule[schedule.name]
+
     def _suggested(self, schedules: Iterable[Schedule]) -> list[Candidate]:
-        adapted = (
-            self.adapt(each.name, config) for each in schedules for config in each.suggest(self.task, self.device)
-        )
-        distinct = {candidate.key: candidate for candidate in adapted if candidate}
+        distinct = {candidate.key: candidate for each in schedules for candidate in self._suggestions_of(each)}
         return sorted(distinct.values(), key=lambda candidate: candidate.plan.estimated_seconds)
 
     @cached_property
@@ -111,10 +135,11 @@ class Space:
     def default(self) -> Candidate:
         """A template's rule where there is one, else a sketch's, else anything legal."""
         sound = self._suggested(each for each in self._templates if each.may_be_default)
-        sound = sound or [candidate for candidate in self.suggestions if candidate.schedule.may_be_default]
+        sound = sound or self._suggested(each for each in self.schedules if each.may_be_default)
         if found := sound or self.suggestions + self.sample(random.Random(0), 32, _DRAWS):
             return min(found, key=lambda c: (not c.schedule.may_be_default, c.plan.estimated_seconds))
-        reasons = "; ".join(reason for reason, _ in self._refusals.most_common(4)) or "no schedule applies"
+        unserved = "no schedule applies" + ", and a hand-written kernel serves no range" * bool(self.task.ranges)
+        reasons = "; ".join(reason for reason, _ in self._refusals.most_common(4)) or unserved
         raise NoKernelError(f"no legal config for {self.task} on {self.device.name}: {reasons}")
 
     def sample(self, rng: random.Random, count: int, draws: int | None = None) -> list[Candidate]:

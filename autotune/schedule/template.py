@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from autotune.codegen.kernels.source import Source, SourceStage, launch_for
 from autotune.codegen.plan import Stage
 from autotune.codegen.profile import Illegal
-from autotune.codegen.source import Source, SourceStage
-from autotune.language.task import OPERATORS, Task
-from autotune.language.workload import Workload
+from autotune.operators.task import OPERATORS, Task
+from autotune.operators.workload import Workload
 from autotune.runtime.targets import KINDS
 from autotune.schedule.knobs import Config, Knobs
 from autotune.schedule.registry import Schedule, register
@@ -30,15 +30,17 @@ def template(workload: Workload | str, target: str) -> Callable[[Template], Temp
         raise AutotuneError(f"unknown target {target!r} for a template: {suggestion(str(target), _TARGETS)}")
 
     def applies(task: Task, device: DeviceInfo) -> bool:
-        return target in (device.kind, f"{device.kind}:{'cpu' if device.is_cpu else 'gpu'}")
+        return not task.ranges and target in (device.kind, f"{device.kind}:{'cpu' if device.is_cpu else 'gpu'}")
 
     def add(function: Template) -> Template:
         name = f"{op}.{function.__name__}"
 
         def stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:
             definition = task.definition
-            arguments = tuple(tensor.name for tensor in definition.inputs + definition.outputs)
-            launches = [source.launch(arguments) for source in _sources(name, function, task, knobs)]
+            for tensor in () if device.has_float64 else definition.inputs + definition.outputs:
+                if tensor.dtype in ("float64", "complex128"):
+                    raise Illegal(f"the device has no float64 (cl_khr_fp64), which {tensor.label} needs")
+            launches = [launch_for(source, definition) for source in _sources(name, function, task, knobs)]
             numbers = tuple(_number(name, knobs.values[knob], options) for knob, options in knobs.options.items())
             return [SourceStage(definition, launch, numbers) for launch in launches]
 

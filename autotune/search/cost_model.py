@@ -1,4 +1,4 @@
-"""One XGBoost model for all tasks. It learns how far a plan's time lies from its roofline estimate."""
+"""One XGBoost model for all tasks. It learns how far a plan's time lies from its estimate, or the prior's."""
 
 import math
 from collections import deque
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.codegen.plan import Plan
+from autotune.dispatch.prior import Prior, feature_matrix
 
 _MOST_SAMPLES = 3000  # the latest; this bounds the time of a fit
 _LEAST_SAMPLES = 6
@@ -34,29 +35,25 @@ class _Sample(NamedTuple):
     seconds: float | None
 
 
-def _matrix(rows: Sequence[dict[str, float]], columns: dict[str, int]) -> NDArray[np.float32]:
-    matrix = np.full((len(rows), len(columns) + 1), np.nan, np.float32)
-    for line, features in zip(matrix, rows, strict=True):
-        line[[columns.get(name, -1) for name in features]] = list(features.values())
-    return matrix[:, :-1]  # the last column took the features that the fit never saw
-
-
 class CostModel:
-    def __init__(self, seed: int) -> None:
-        self._seed = seed % (1 << 31)
+    def __init__(self, seed: int, prior: Prior | None = None) -> None:
+        self._seed, self._prior = seed % (1 << 31), prior
         self._samples: deque[_Sample] = deque(maxlen=_MOST_SAMPLES)
         self._fitted: tuple[Any, dict[str, int]] | None = None
         self.unseen = 0  # samples since the last fit
 
     def add(self, plan: Plan, seconds: float | None) -> None:
         """No `seconds` means that the trial failed."""
-        self._samples.append(_Sample(plan.features, id(plan.definition), plan.estimated_seconds, seconds))
+        [estimate] = self._estimates([plan])
+        self._samples.append(_Sample(plan.features, (id(plan.definition), str(plan.point)), estimate, seconds))
         self.unseen += 1
+
+    def _estimates(self, plans: Sequence[Plan]) -> NDArray[np.float64]:
+        estimates = np.array([plan.estimated_seconds for plan in plans])
+        return estimates * np.exp(self._prior.corrections(plans)) if self._prior else estimates
 
     def fit(self) -> None:
         """Safe on another thread: `predict` keeps the last model until this one is whole."""
-        import xgboost
-
         samples, self.unseen = self._samples.copy(), 0
         best: dict[object, float] = {}
         for sample in samples:
@@ -64,10 +61,12 @@ class CostModel:
         timed = [(s, s.seconds or _FAILURE_SLOWDOWN * best[s.task]) for s in samples if best[s.task] < math.inf]
         if len(timed) < _LEAST_SAMPLES:
             return
+        import xgboost  # only now, since it takes longer than a search of a few trials
+
         names = dict.fromkeys(name for sample, _ in timed for name in sample.features)
         columns = {name: column for column, name in enumerate(names)}
         data = xgboost.DMatrix(
-            _matrix([sample.features for sample, _ in timed], columns),
+            feature_matrix([sample.features for sample, _ in timed], columns),
             label=[math.log(seconds / sample.estimate) for sample, seconds in timed],
             weight=[max(0.1, best[sample.task] / seconds) ** 1.5 for sample, seconds in timed],  # the fast ones matter
             nthread=1,
@@ -76,8 +75,8 @@ class CostModel:
 
     def predict(self, plans: Sequence[Plan]) -> list[float]:
         """Seconds. Before the first fit, the estimates themselves."""
-        estimates = np.array([plan.estimated_seconds for plan in plans])
+        estimates = self._estimates(plans)
         if plans and (fitted := self._fitted):
             booster, columns = fitted
-            estimates *= np.exp(booster.inplace_predict(_matrix([plan.features for plan in plans], columns)))
+            estimates *= np.exp(booster.inplace_predict(feature_matrix([plan.features for plan in plans], columns)))
         return estimates.tolist()

@@ -27,7 +27,7 @@ class Progress:
         done = min(search.trials, self._trials)
         if search.best_seconds < math.inf:
             is_first, self._has_result = not self._has_result, True
-            workload = str(search.space.task)
+            workload = search.space.task.title
             self._bar.set_postfix_str(f"best {format_seconds(search.best_seconds)} for {workload}", refresh=is_first)
         self._bar.update(done - self._done.get(search, 0))
         self._done[search] = done

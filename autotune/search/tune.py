@@ -1,5 +1,6 @@
 """`autotune.tune`."""
 
+import itertools
 import numbers
 import os
 import sys
@@ -7,17 +8,20 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from autotune.language.task import Task
 from autotune.logs.files import LogWriter, PathLike, log_files
 from autotune.measure.placement import DEFAULT_DEVICE_WAIT, Placement
+from autotune.operators.task import Task
 from autotune.schedule.knobs import Restrictions
 from autotune.schedule.registry import templates
 from autotune.schedule.sketch.derive import sketches
+from autotune.search.interrupts import interrupted_by_sigterm
+from autotune.search.options import Options
 from autotune.search.progress import Progress
-from autotune.search.session import Options, Session
-from autotune.search.task_search import TuneResult
+from autotune.search.session import Session
+from autotune.search.task_search import NOT_REACHED, TuneResult
 from autotune.search.tuners import TUNERS
 from autotune.spec.device import DeviceInfo
 from autotune.spec.durations import parse_seconds
@@ -32,7 +36,11 @@ class PartlyTunedError(NoKernelError):
     """Some task got no valid kernel. `results` has every task's outcome."""
 
     def __init__(self, results: list[TuneResult]) -> None:
-        super().__init__("\n".join(dict.fromkeys(result.error for result in results if result.error)))
+        errors = list(dict.fromkeys(result.error for result in results if result.error))
+        if len(late := [each for each in errors if each.endswith(NOT_REACHED)]) > 1:
+            errors = [each for each in errors if not each.endswith(NOT_REACHED)]
+            errors.append(f"the time budget did not reach {len(late):,} workloads, which have no valid kernel yet")
+        super().__init__("\n".join(errors))
         self.results = results
 
 
@@ -64,7 +72,9 @@ def tune(
     for the whole call and `timeout` for one trial, in seconds or as "90s", "10m" or "1h30m". `schedule` limits
     the search to some schedules, and `knobs` holds some knobs fixed. `early_stopping` ends a task after that
     many trials with no gain. The cost model starts from `log` and from the logs in `warm_start`. Under a time
-    budget a task counts as often as it occurs in `tasks`, which may also map tasks to their counts.
+    budget a task counts as often as it occurs in `tasks`, which may also map tasks to their counts. A loaded
+    network's `tasks` bring the parts of its joined layers along, and end with a choice among their finalists by the
+    time of the whole network.
 
     `rpc` measures on one or more servers, each "HOST:PORT", and `cluster` on the workers of a Dask scheduler or,
     given "local", on all of this machine's devices. `device` is part of a model's name, to pick among several.
@@ -94,13 +104,19 @@ def tune(
     counts = tasks if isinstance(tasks, Mapping) else getattr(tasks, "counts", {})
     for task, count in counts.items():
         distinct[Task.parse(task)] = _count("a task's count", count)
+    rivals = sum((each() for each in getattr(counts, "rivals", ())), Counter[Task]())
+    further, distinct = len(rivals.keys() - distinct.keys()), distinct | rivals
     writer = LogWriter(log)
-    with closing(placement.open(trial_seconds)) as measurer:
+    with interrupted_by_sigterm(), closing(placement.open(trial_seconds)) as measurer:
         options = replace(options, schedules=_patterns(schedule or (), distinct, measurer.device))
         if progress:
             print(f"Tuning on {placement} ({measurer.device.name}), logging to {writer.path}", file=sys.stderr)
+        if progress and further:
+            print(f"Workloads that are also tuned, as the other side of a join: {further}", file=sys.stderr)
         with closing(Progress(len(distinct), trials, progress)) as bar:
-            by_task = {result.task: result for result in Session(measurer, writer, options, bar).run(distinct)}
+            finals = [partial(each, placement.local) for each in getattr(counts, "finals", ()) if placement.local]
+            session = Session(measurer, writer, options, bar)
+            by_task = {result.task: result for result in session.run(distinct, rivals=rivals, networks=finals)}
     results = [by_task[task] for task in wanted]
     if any(result.error for result in results):
         raise PartlyTunedError(results)
@@ -115,9 +131,12 @@ def _count(name: str, value: int) -> int:
 
 def _patterns(given: str | Sequence[str], tasks: Iterable[Task], device: DeviceInfo) -> list[str]:
     patterns = [given] if isinstance(given, str) else list(given)
-    known = [*templates(), *(sketch for task in tasks for sketch in sketches(task, device))] if patterns else []
     for pattern in patterns:
-        if not any(schedule.matches(pattern) for schedule in known):
-            names = dict.fromkeys(each.name for each in known)
+        names: dict[str, None] = {}
+        for schedule in itertools.chain(templates(), (each for task in tasks for each in sketches(task, device))):
+            if schedule.matches(pattern):
+                break
+            names[schedule.name] = None
+        else:
             raise AutotuneError(f"unknown schedule {pattern!r}: {suggestion(pattern, names)}")
     return patterns

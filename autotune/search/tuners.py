@@ -3,12 +3,12 @@
 import itertools
 import random
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from autotune.schedule.space import Candidate, Space
+from autotune.search.acquisition import by_acquisition
 from autotune.search.cost_model import CostModel
-from autotune.search.hope import most_hopeful
 from autotune.spec.integers import ceil_div
 
 Times = Mapping[Candidate, float]  # the fastest first
@@ -26,6 +26,7 @@ _EARLY_TRIALS = 12
 _TILE_TRIALS = 16  # go to different tiles, before variants of one count as something new
 _SETTLED_TRIALS = 32
 _DESCENTS = 6
+_DESCENTS_AT_A_POINT = 2  # of a range, which starts many short searches
 _DESCENT_STEPS = 3
 _ESTIMATE_ERROR = 1.25
 _LEADERS = 4
@@ -50,10 +51,20 @@ class GridTuner:
 
     uses_model = False
 
-    def __init__(self, space: Space, rng: random.Random, model: CostModel, hints: Sequence[Candidate]) -> None:
-        """`hints` are the winners of other tasks."""
+    def __init__(
+        self,
+        space: Space,
+        rng: random.Random,
+        model: CostModel,
+        hints: Sequence[Candidate],
+        starts: Sequence[Candidate] = (),
+        claim: Callable[[Candidate], bool] = lambda _: True,
+    ) -> None:
+        """`hints` are the winners of other tasks. `claim` refuses a config that another tuner has taken."""
         self._space, self._rng, self._model, self._hints = space, rng, model, hints
+        self._starts, self._claim = starts, claim
         self._grid = space.grid()
+        self._is_surveyed: bool | None = None  # a point of a range, at which other points' winners have been timed
         self._seen: set[object] = set()
         self._families: Counter[object] = Counter()
         self._launched: Counter[object] = Counter()
@@ -61,8 +72,10 @@ class GridTuner:
         self._neighbours = lru_cache(4 * _LEADERS)(space.neighbours)  # leaders last for many batches
 
     def propose(self, count: int, measured: Times) -> list[Candidate]:
-        """Configs never proposed before, the default first. Fewer than `count` means that none is left."""
-        batch = self._take([self._space.default], count)
+        """New configs, its starts and the default first. Fewer than `count` means that none is left."""
+        if self._is_surveyed is None:
+            self._is_surveyed = bool(self._space.task.point and measured)
+        batch = self._take([*self._starts, self._space.default], count)
         batch += self._choose(count - len(batch), measured) if len(batch) < count else []
         return batch + self._take(self._grid, count - len(batch))
 
@@ -83,7 +96,8 @@ class GridTuner:
             for candidate in candidates:
                 if self._is_new(candidate):
                     self.mark_tried(candidate)
-                    yield candidate
+                    if self._claim(candidate):
+                        yield candidate
 
         return list(itertools.islice(unseen(), count))
 
@@ -103,7 +117,11 @@ class ModelTuner(RandomTuner):
         adapted = (space.adapt(hint.schedule.name, hint.knobs) for hint in self._hints[-48:])
         seeds = self._ranked([*space.suggestions, *filter(None, adapted)])
         if len(fastest) < _EARLY_TRIALS:
-            seeds = self._ranked([*self._descend(list(itertools.islice(self._varied(seeds), _DESCENTS))), *seeds])
+            descents = _DESCENTS_AT_A_POINT if space.task.point else _DESCENTS
+            seeds = self._ranked([*self._descend(list(itertools.islice(self._varied(seeds), descents))), *seeds])
+        if self._is_surveyed and fastest:  # the anchors have explored, and here a few trials must pay at once
+            batch = self._take(self._varied(self._plausible([*seeds, *self._around(fastest)])), count - count // 3)
+            return batch + self._take(self._ranked(space.neighbours(fastest[0])), count - len(batch))
         batch = self._take(self._openings(seeds), count)
         is_settled = fastest and self._families.total() >= _SETTLED_TRIALS
         batch += self._take(self._overlooked(), min(count - len(batch), ceil_div(count, 4))) if is_settled else []
@@ -112,8 +130,8 @@ class ModelTuner(RandomTuner):
         if is_settled:
             nearby = self._ranked([*self._around(fastest), *seeds[:_PARENTS]])
             timed = {candidate.key for candidate in fastest}
-            hopeful = most_hopeful(nearby, measured, [c for c in self._latest if c.key not in timed], self._model)
-            batch += self._take(hopeful, sum(slot >= _RANDOM_SHARE + _EVOLVED_SHARE for slot in slots))
+            acquired = by_acquisition(nearby, measured, [c for c in self._latest if c.key not in timed], self._model)
+            batch += self._take(acquired, sum(slot >= _RANDOM_SHARE + _EVOLVED_SHARE for slot in slots))
         elif len(fastest) >= _LEAST_LEADERS and slots:
             leaders = [fastest[0], *fastest[:3]]
             neighbours = self._ranked(self._children(leaders, _CHILDREN, (1, 1, 2)))
@@ -123,6 +141,11 @@ class ModelTuner(RandomTuner):
         if len(batch) < count:
             batch += self._take(self._varied(self._evolve(seeds, fastest)), count - len(batch))
         return batch
+
+    def _plausible(self, candidates: list[Candidate]) -> list[Candidate]:
+        ranked = self._ranked(candidates)
+        predicted = self._model.predict([each.plan for each in ranked])
+        return [each for each, own in zip(ranked, predicted, strict=True) if own <= _ESTIMATE_ERROR * predicted[0]]
 
     def _openings(self, seeds: list[Candidate]) -> Iterator[Candidate]:
         """A few sound configs of each kind of plan that could win, before any is written off."""

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from autotune.spec.sizes import factor_of
+
 
 def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
+    return 1 if value == divisor else (value + divisor - 1) // divisor  # two sizes would not cancel
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -13,6 +15,7 @@ def round_up(value: int, multiple: int) -> int:
 
 def power_of_two_in(value: int, most: int) -> int:
     """The largest power of two that divides `value`, up to `most`. Every one divides zero."""
+    value = factor_of(value)
     return min(value & -value, most) if value else most
 
 

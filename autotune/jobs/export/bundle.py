@@ -1,21 +1,26 @@
-"""One workload's files."""
+"""One workload's files, and what those of a whole network share with them."""
 
 import hashlib
 import json
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from autotune.codegen.plan import Plan
+from autotune.dispatch.choice import Choice
 from autotune.jobs.export import cuda
-from autotune.language.task import Task
-from autotune.ops.dispatch import Choice
+from autotune.jobs.export.formulas import in_python, variable
+from autotune.operators.task import Task, spell_point
+from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import AutotuneError
 from autotune.spec.program import ALIGNMENT, Launch, Program
+from autotune.spec.sizes import Sizes, factor_of, highest, lowest
 from autotune.spec.version import VERSION
 
 FORMAT_VERSION = 1
-_LONGEST_NAME = 64
+RANGE_VERSION = 2  # with scalars or formulas, which a reader of version 1 would launch wrongly
+ARGUMENTS_VERSION = 3  # with buffers that are scalars or are updated, likewise
+LONGEST_NAME = 64
 _IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]*"
 
 
@@ -23,76 +28,123 @@ def name_of(task: Task) -> str:
     """A C identifier that depends on the workload alone. The digest tells apart those whose words are the same."""
     words = "_".join(re.findall("[a-z0-9]+", re.sub("=true|dtype=|=", "", str(task))))
     words = words if words[:1].isalpha() else f"kernel_{words}"
-    return f"{words[: _LONGEST_NAME - 9].rstrip('_')}_{hashlib.sha256(str(task).encode()).hexdigest()[:8]}"
+    return f"{words[: LONGEST_NAME - 9].rstrip('_')}_{hashlib.sha256(str(task).encode()).hexdigest()[:8]}"
 
 
 def check_name(name: str) -> None:
-    if not re.fullmatch(_IDENTIFIER, name) or len(name) > _LONGEST_NAME:
-        raise AutotuneError(f"{name!r} cannot name C code: use up to {_LONGEST_NAME} letters, digits and underscores")
+    if not re.fullmatch(_IDENTIFIER, name) or len(name) > LONGEST_NAME:
+        raise AutotuneError(f"{name!r} cannot name C code: use up to {LONGEST_NAME} letters, digits and underscores")
 
 
-def bundle(name: str, choice: Choice, plan: Plan) -> dict[str, str]:
+def bundle(name: str, choice: Choice, program: Program, device: DeviceInfo) -> dict[str, str]:
     """The text of each file, by its name."""
-    program, device = _with_own_names(plan.program(), name), plan.device
-    knobs = ", ".join(f"{knob}={value}" for knob, value in choice.knobs.items())
+    program, task = with_own_names(program, name), choice.task
+    for size in task.ranges:
+        check_name(variable(size))
+    configs = [f"Up to {spell_point(at)}, {_spelled(schedule, knobs)}" for at, schedule, knobs in choice.cover]
     about = [
         str(choice.task),
         f"For {device.name}. Exported by autotune {VERSION}; the config's origin is '{choice.origin}'.",
-        f"{choice.schedule}: {knobs}",
+        *(configs or [_spelled(choice.schedule, choice.knobs)]),
     ]
-    # A line end, a backslash or a trigraph in a name would turn the rest of it into code.
-    heading = "".join("// " + re.sub(r"[^ -~]|[\\?]", "_", line) + "\n" for line in about)
     tensors = {
-        tensor.name: {"dtype": tensor.dtype, "shape": plan.definition.shape_of(tensor)}
-        for tensor in plan.definition.inputs + plan.definition.outputs
+        tensor.name: {"dtype": tensor.dtype, "shape": task.definition.shape_of(tensor)}
+        for tensor in task.definition.inputs + task.definition.outputs
     }
-    if device.kind == "cuda":
-        file_of = dict.fromkeys(program.launches, f"{name}.cu")
-        files = {
-            f"{name}.h": f"{heading}//\n{cuda.header(name, program, tensors, device)}",
-            f"{name}.cu": f"{heading}\n{cuda.source(name, program)}",
-        }
-    else:
-        file_of = {launch: f"{launch.name}.cl" for launch in program.launches}
-        files = {file: f"{heading}\n{launch.source}" for launch, file in file_of.items()}
-    description = {
-        "version": FORMAT_VERSION,
+    has_scalars = bool(task.ranges) or any(launch.scalars for launch in program.launches)
+    own = {"workload": str(task), "config": config_of(choice)}
+    version = RANGE_VERSION if has_scalars else FORMAT_VERSION
+    version = ARGUMENTS_VERSION if program.with_role("scalar", "updated") else version
+    code = code_files(name, about, program, cuda.workload_interface(program, task, tensors), device)
+    return code | {f"{name}.json": description(name, version, own, program, tensors, task.ranges, device)}
+
+
+def code_files(
+    name: str, about: Sequence[str], program: Program, interface: cuda.Interface, device: DeviceInfo
+) -> dict[str, str]:
+    heading = cuda.comments(about)
+    if device.kind != "cuda":
+        return {_file_of(name, launch, device): f"{heading}\n{launch.source}" for launch in program.launches}
+    return {
+        f"{name}.h": f"{heading}//\n{cuda.header(name, interface, device)}",
+        f"{name}.cu": f"{heading}\n{cuda.source(name, program, interface)}",
+    }
+
+
+def description(
+    name: str,
+    version: int,
+    own: Mapping[str, Any],
+    program: Program,
+    details: Mapping[str, Mapping[str, Any]],
+    ranges: Sizes,
+    device: DeviceInfo,
+) -> str:
+    """`own` says what was exported, and `details` has further keys for some buffers."""
+    has_scalars = version >= RANGE_VERSION
+    described: dict[str, Any] = {
+        "version": version,
         "autotune_version": VERSION,
-        "workload": str(choice.task),
+        **own,
         "target": {"kind": device.kind, "device": device.name, "compute_units": device.compute_units},
-        "config": {"schedule": choice.schedule, "knobs": choice.knobs, "origin": choice.origin},
         "compile_options": cuda.compile_options(device) if device.kind == "cuda" else ["-cl-std=CL1.2"],
         "alignment": ALIGNMENT,
-        "buffers": [asdict(buffer) | tensors.get(buffer.name, {}) for buffer in program.buffers],
-        "prepare": [_described(launch, file_of[launch]) for launch in program.prepare],
-        "run": [_described(launch, file_of[launch]) for launch in program.run],
+        "buffers": [
+            {"name": each.name, "nbytes": each.nbytes, "role": each.role, **details.get(each.name, {})}
+            for each in program.buffers
+            if not each.updates
+        ],
+        "prepare": [_described(launch, _file_of(name, launch, device), has_scalars) for launch in program.prepare],
+        "run": [_described(launch, _file_of(name, launch, device), has_scalars) for launch in program.run],
     }
-    return files | {f"{name}.json": _json(description)}
+    if has_scalars:
+        described["sizes"] = {
+            variable(key): {"low": lowest(size), "high": highest(size), "unit": factor_of(size)}
+            for key, size in ranges.items()
+        }
+    return _json(described)
 
 
-def _with_own_names(program: Program, prefix: str) -> Program:
+def config_of(choice: Choice) -> dict[str, Any]:
+    cover = [dict(zip(("up_to", "schedule", "knobs"), part, strict=True)) for part in choice.cover]
+    config: dict[str, Any] = {"schedule": choice.schedule, "knobs": choice.knobs, "origin": choice.origin}
+    return config | {"cover": cover} if cover else config
+
+
+def _file_of(name: str, launch: Launch, device: DeviceInfo) -> str:
+    return f"{name}.cu" if device.kind == "cuda" else f"{launch.name}.cl"
+
+
+def _spelled(schedule: str, knobs: Mapping[str, object]) -> str:
+    return f"{schedule}: {', '.join(f'{knob}={value}' for knob, value in knobs.items())}"
+
+
+def with_own_names(program: Program, prefix: str) -> Program:
     """Kernels are named for their kind, so those of two workloads would clash in one executable."""
-    taken: set[str] = set()
+    numbers: dict[str, int] = {}  # by source
+    names = {each.name: each.name.replace(".", "_") for each in program.buffers}  # a cover numbers what it packs
 
     def renamed(launch: Launch) -> Launch:
         check_name(launch.name)
-        name = f"{prefix}_kernel{len(taken)}_{launch.name}"
-        taken.add(name)
+        name = f"{prefix}_kernel{numbers.setdefault(launch.source, len(numbers))}_{launch.name}"
         source = re.sub(rf"\b{launch.name}(?=\s*\()", name, launch.source.replace("#line 1\n", "", 1))
         if name not in source:
             raise AutotuneError(f"cannot export the kernel {launch.name}: its source has no function of that name")
-        return replace(launch, name=name, source=source)
+        return replace(launch.renamed(names), name=name, source=source)
 
-    return replace(program, prepare=tuple(map(renamed, program.prepare)), run=tuple(map(renamed, program.run)))
+    buffers = tuple(replace(each, name=names[each.name]) for each in program.buffers)
+    return Program(buffers, tuple(map(renamed, program.prepare)), tuple(map(renamed, program.run)))
 
 
-def _described(launch: Launch, file: str) -> dict[str, Any]:
+def _described(launch: Launch, file: str, has_scalars: bool) -> dict[str, Any]:
     fields = asdict(launch)
-    del fields["source"]
+    del fields["source"], fields["value_types"]
+    if not has_scalars:
+        del fields["scalars"]
     return {"file": file, "kernel": fields.pop("name"), **fields}
 
 
 def _json(value: object) -> str:
     """Indented, but with each list of numbers on one line."""
-    text = json.dumps(value, indent=2)
+    text = json.dumps(value, indent=2, default=in_python)
     return re.sub(r"\[\n[-\d,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text) + "\n"

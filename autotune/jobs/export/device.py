@@ -7,7 +7,7 @@ from pathlib import Path
 from autotune.jobs.logged_devices import describe_logged
 from autotune.logs.files import Entry, read_logs
 from autotune.logs.record import Target
-from autotune.runtime.targets import describe, resolve
+from autotune.runtime.targets import describe, parts_of, resolve
 from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import DeviceError
 
@@ -21,11 +21,11 @@ def device_for(logs: list[Path], target: str | None, name: str | None) -> Device
         reason = f"{error}. "
     if here and target and not name:
         return here
-    kind = (target or "").partition(":")[0].strip().lower()
+    kind = parts_of(target)[0]
 
     def matching(entries: Iterable[Entry]) -> list[Target]:
-        models = {Target(t.kind, t.device, t.compute_units) for t in {entry.record.input.target for entry in entries}}
-        return [m for m in models if kind in ("", m.kind) and (name or "").lower() in _label(m).lower()]
+        models = {entry.record.input.target.model: entry.record.input.target for entry in entries}
+        return [m for m in models.values() if kind in ("", m.kind) and (name or "").lower() in _label(m).lower()]
 
     models = matching(read_logs(logs))
     if here and not name and (not models or any(model.is_model_of(here) for model in models)):

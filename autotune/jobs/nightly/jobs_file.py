@@ -15,7 +15,7 @@ from autotune.measure.placement import DEFAULT_DEVICE_WAIT
 from autotune.search.tune import DEFAULT_TIMEOUT
 from autotune.search.tuners import TUNERS
 from autotune.spec.durations import parse_seconds
-from autotune.spec.errors import AutotuneError, suggestion
+from autotune.spec.errors import AutotuneError, attempt, suggestion
 
 MOST_BYTES = 1 << 20
 MOST_NESTING = 8
@@ -99,11 +99,8 @@ def read_jobs(path: Path) -> JobsFile:
 
 
 def _text_of(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise AutotuneError(f"cannot read the jobs file {path}: {error.strerror}") from None
+    with attempt(f"read the jobs file {path}"), path.open("rb") as file:
+        data = file.read(MOST_BYTES + 1)
     if len(data) > MOST_BYTES:
         raise AutotuneError(f"{path} is larger than {MOST_BYTES >> 20} MB: list many workloads in a workload file")
     # Bytes of some other encoding are harmless in a comment, and are refused in a value.

@@ -1,8 +1,6 @@
 """Runs the jobs of a file, one after another."""
 
-import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -12,22 +10,28 @@ from datetime import UTC, datetime
 from filelock import FileLock, Timeout
 
 from autotune.jobs.files import publish
+from autotune.jobs.nightly import archive
 from autotune.jobs.nightly.job import CountTasks, run_job
 from autotune.jobs.nightly.jobs_file import Job, JobsFile
 from autotune.jobs.nightly.outcomes import JobOutcome
 from autotune.jobs.nightly.summary import Night
+from autotune.search.interrupts import interrupted_by_sigterm
 from autotune.spec.errors import AutotuneError
+from autotune.spec.version import VERSION
 
 
 def run_night(file: JobsFile, jobs: Sequence[Job], count_tasks: CountTasks, accepts_slower: bool = False) -> Night:
-    night = Night(datetime.now(UTC).isoformat(timespec="seconds"), [JobOutcome(job.name) for job in jobs])
+    now, outcomes = datetime.now(UTC), [JobOutcome(job.name) for job in jobs]
+    night = Night(now.isoformat(timespec="seconds"), outcomes, False, VERSION, f"{now:%Y%m%dT%H%M%S.%fZ}")
 
     def save() -> None:
         publish(file.results / "nightly.json", night.as_json())
         publish(file.results / "nightly.md", night.as_markdown())
+        archive.keep(file.history, night)
 
-    with _alone(file), _interrupted_once():
+    with _alone(file), interrupted_by_sigterm():
         try:
+            archive.rescue(file.history, file.results / "nightly.json")
             for job, outcome in zip(jobs, night.jobs, strict=True):
                 outcome.status = "interrupted"
                 save()  # what a killed run leaves, in place of last night's results
@@ -66,21 +70,3 @@ def _alone(file: JobsFile) -> Iterator[None]:
         except OSError as error:
             raise AutotuneError(f"cannot write {error.filename}: {error.strerror}") from None
         yield
-
-
-@contextmanager
-def _interrupted_once() -> Iterator[None]:
-    """SIGTERM ends the run as Ctrl-C does. A second one must not stop the saving."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def interrupt(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    earlier = signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, earlier)

@@ -4,15 +4,14 @@ import json
 import re
 from collections import Counter
 from dataclasses import asdict, dataclass
-from typing import get_args
+from datetime import UTC, datetime
 
-from autotune.jobs.nightly.outcomes import REGRESSIONS, JobOutcome, Verdict, WorkloadOutcome
+from autotune.jobs.nightly.outcomes import BAD_NEWS, VERDICTS, JobOutcome, WorkloadOutcome
 from autotune.spec.durations import format_seconds
 
 MOST_CHARACTERS = 60_000  # GitHub refuses a comment of more than 65,536
 _LONGEST_TEXT = 300
-_ORDER = get_args(Verdict)
-_TABLE_HEAD = ["| workload | result | before | after | vendor | relative speed |", "|---|---|--:|--:|--:|--:|"]
+_COLUMNS = ("workload", "result", "before", "after", "vendor", "relative speed", "ours beside it")
 
 
 @dataclass
@@ -20,6 +19,13 @@ class Night:
     started: str
     jobs: list[JobOutcome]
     is_finished: bool = False
+    autotune_version: str = ""
+    run: str = ""  # tells apart runs that start in one second, and sorts them
+
+    @property
+    def start(self) -> datetime:
+        given = datetime.fromisoformat(self.started)
+        return given.astimezone(UTC) if given.tzinfo else given.replace(tzinfo=UTC)
 
     def as_json(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"
@@ -32,12 +38,17 @@ class Night:
             if (room := room - len(rows[id(each)]) - 1) < 0:
                 del rows[id(each)]
         lines = [f"## Nightly tuning, {self.started}{'' if self.is_finished else ' (not finished)'}"]
+        has_vendor = any(each.relative_speed for job in self.jobs for each in job.workloads)
+        columns = _COLUMNS if has_vendor else _COLUMNS[:-1]
+        head = [f"| {' | '.join(columns)} |", f"|---|---|{'--:|' * (len(columns) - 2)}"]
         for job in self.jobs:
             shown = [rows[id(each)] for each in sorted(job.workloads, key=_rank) if id(each) in rows]
-            lines += ["", _heading(job), *(["", *_TABLE_HEAD, *shown] if shown else [])]
+            lines += ["", _heading(job), *(["", *head, *shown] if shown else [])]
             if left_out := len(job.workloads) - len(shown):
                 lines += ["", f"{left_out} more rows are in nightly.json."]
-        if any(each.relative_speed for job in self.jobs for each in job.workloads):
+        if any(each.points for job in self.jobs for each in job.workloads):
+            lines += ["", "A range's times are geometric means over its sizes."]
+        if has_vendor:
             lines += [
                 "",
                 "Relative speed is the vendor library's time over ours, side by side: above 1, ours is faster.",
@@ -46,7 +57,7 @@ class Night:
 
 
 def _rank(outcome: WorkloadOutcome) -> int:
-    return _ORDER.index(outcome.verdict)
+    return VERDICTS.index(outcome.verdict)
 
 
 def _code(text: str) -> str:
@@ -74,12 +85,13 @@ def _heading(job: JobOutcome) -> str:
 
 
 def _row(outcome: WorkloadOutcome) -> str:
-    result = outcome.verdict.replace("_", " ")
-    if outcome.verdict in (*REGRESSIONS, "failed"):
+    result, before = outcome.verdict.replace("_", " "), outcome.before
+    if outcome.verdict in BAD_NEWS:
         result = f"**{result}**{', replaced' * outcome.is_replaced}"
     elif outcome.verdict == "improved" and outcome.standing and outcome.after:
         result += f" {outcome.standing / outcome.after:.2f}x"
-    times = [format_seconds(each) if each else "-" for each in (outcome.before, outcome.after, outcome.vendor_seconds)]
+        before = outcome.standing  # the published time is of another night
+    times = [format_seconds(each) if each else "-" for each in (before, outcome.after, outcome.vendor_seconds)]
     cells = [
         _cell(outcome.workload),
         f"{result}: {_cell(outcome.note)}" if outcome.note else result,
@@ -87,4 +99,6 @@ def _row(outcome: WorkloadOutcome) -> str:
         f"{times[2]} {_cell(outcome.vendor)}" if outcome.vendor else "-",
         f"{outcome.relative_speed:.2f}" if outcome.relative_speed else "-",
     ]
+    if outcome.relative_speed and outcome.vendor_seconds:
+        cells.append(format_seconds(outcome.vendor_seconds / outcome.relative_speed))
     return f"| {' | '.join(cells)} |"

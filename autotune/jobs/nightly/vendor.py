@@ -3,14 +3,14 @@
 import time
 from collections.abc import Mapping
 
-from autotune.jobs.bench import bench, bench_remotely
-from autotune.jobs.nightly.outcomes import WorkloadOutcome
+from autotune.jobs.bench import bench, timed_points
+from autotune.jobs.nightly.outcomes import WorkloadOutcome, mean
 from autotune.jobs.nightly.stores import Hub
 from autotune.jobs.peer import has_peers
-from autotune.language.task import Task
 from autotune.logs.best import LogIndex
 from autotune.measure.protocol import Measurer
 from autotune.measure.remote.measurer import RemoteMeasurer
+from autotune.operators.task import Task
 from autotune.runtime.targets import resolve
 
 _FIRST_SECONDS = 12  # allowed for one workload, libraries' start included, until one has been seen to take longer
@@ -27,19 +27,22 @@ def time_vendors(
 ) -> str:
     """Fills in the outcomes, and returns a note if some were left out."""
     logs, needed = LogIndex(hub.entries), float(_FIRST_SECONDS)
-    waiting = [task for task, outcome in outcomes.items() if outcome.after and has_peers(task)]
+    waiting = [task for task, outcome in outcomes.items() if outcome.after and has_peers(task) and not task.point]
     waiting.sort(key=lambda task: outcomes[task].verdict == "kept")  # what changed comes first
     for done, task in enumerate(waiting):
-        start, outcome = time.monotonic(), outcomes[task]
-        if start + needed > end:
-            return f"no time was left to time the vendor library on {len(waiting) - done} workloads"
-        try:
-            if isinstance(measurer, RemoteMeasurer):
-                row = bench_remotely(task, measurer, logs)
-            else:
-                row = bench(task, resolve(target), logs)
-            outcome.vendor, outcome.vendor_seconds, outcome.relative_speed = row.peer, row.peer_seconds, row.ratio
-        except Exception as error:  # another library's fault says nothing about what was published
-            outcome.note = "; ".join(filter(None, (outcome.note, f"no vendor time: {error}")))
-        needed = max(needed, time.monotonic() - start)
+        outcome, rows = outcomes[task], []
+        for point in timed_points(task):
+            if (start := time.monotonic()) + needed > end:
+                return f"no time was left to time the vendor library on {len(waiting) - done} workloads"
+            try:
+                rows.append(bench(point, measurer if isinstance(measurer, RemoteMeasurer) else resolve(target), logs))
+            except Exception as error:  # another library's fault says nothing about what was published
+                outcome.note = "; ".join(filter(None, (outcome.note, f"no vendor time: {error}")))
+                break
+            finally:
+                needed = max(needed, time.monotonic() - start)
+        else:
+            outcome.vendor = ", ".join(dict.fromkeys(row.peer for row in rows if row.peer)) or None
+            outcome.vendor_seconds = mean([row.peer_seconds for row in rows])
+            outcome.relative_speed = mean([row.ratio for row in rows])
     return ""

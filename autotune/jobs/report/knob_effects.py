@@ -39,9 +39,12 @@ def knob_effects(searches: Sequence[Search]) -> dict[str, list[Effect]]:
 
 
 def _changes(search: Search) -> Iterator[tuple[str, str, float]]:
-    siblings: dict[tuple[str, str, object], list[float]] = defaultdict(list)
+    siblings: dict[tuple[str, str, int], list[float]] = defaultdict(list)
+    bits: dict[object, int] = defaultdict(lambda: 1 << len(bits))  # a set of settings is then one number
     for (schedule, settings), record in search.standing.items():
+        whole, time = sum(map(bits.__getitem__, settings)), math.log(record.seconds)
         for setting in settings:
-            siblings[schedule, setting[0], settings - {setting}].append(math.log(record.seconds))
+            siblings[schedule, setting[0], whole - bits[setting]].append(time)
     for (schedule, knob, _), times in siblings.items():
-        yield from ((schedule, knob, abs(one - other)) for one, other in combinations(times, 2))
+        if len(times) > 1:
+            yield from ((schedule, knob, abs(one - other)) for one, other in combinations(times, 2))

@@ -1,42 +1,69 @@
 """Puts the findings on a page. The template escapes all that it is given."""
 
+import gc
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from autotune.jobs.logged_devices import describe_logged
-from autotune.jobs.report import charts, predictions
+from autotune.jobs.report import charts, night_views, predictions
 from autotune.jobs.report.knob_effects import knob_effects
-from autotune.jobs.report.searches import Search, searches_by_model
-from autotune.logs.files import read_logs
+from autotune.jobs.report.searches import Search, by_workload, searches_by_model
+from autotune.jobs.report.sources import read_sources
+from autotune.jobs.report.trends import job_trends
 from autotune.logs.record import Record, Target
+from autotune.operators.task import spell_point
 from autotune.spec.durations import format_seconds
 from autotune.spec.errors import DeviceError, LogError
 from autotune.spec.version import VERSION
 
 
-def render(logs: Sequence[Path]) -> str:
-    models = searches_by_model(read_logs(logs))
-    if not models:
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Nearly all that is read stays in use, so looking for garbage in it only adds a third to the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
+def render(logs: Sequence[Path], most_nights: int, reads_all_trials: bool) -> str:
+    sources = read_sources(logs, reads_all_trials)
+    models, jobs = searches_by_model(sources.entries, sources.cut), job_trends(sources.nights, most_nights)
+    if not models and not jobs:
         raise LogError(f"there is no record in {', '.join(map(str, logs))}")
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"time": format_seconds, "sparkline": charts.sparkline}
-    template = environment.from_string(files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8"))
-    sections = [_section(model, searches) for model, searches in models.items()]
-    return template.render(sections=sections, logs=[log.name or str(log) for log in logs], version=VERSION)
+    loader = FunctionLoader(lambda name: files(__package__).joinpath(name).read_text(encoding="utf-8"))
+    environment = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"time": format_seconds, "sparkline": charts.sparkline, "point": spell_point}
+    environment.filters |= night_views.FILTERS
+    return environment.get_template("page.html.jinja").render(
+        sections=[_section(model, searches) for model, searches in models.items()],
+        jobs=jobs,
+        logs=[log.name or str(log) for log in logs],
+        version=VERSION,
+    )
 
 
 def _section(model: Target, searches: list[Search]) -> dict[str, Any]:
-    gains = [search.gain for search in searches if search.gain]
-    curves = [search.curve for search in searches if search.curve]
+    workloads = by_workload(searches)
+    gains = [search.gain for search in workloads if search.gain]
+    curves = [search.curve for search in workloads if search.curve]
     return {
         "model": model,
-        "searches": searches,
+        "searches": workloads,
+        "is_cut": not all(search.is_whole for search in searches),
         "trials": sum(len(search.trials) for search in searches),
         "gain": statistics.geometric_mean(gains) if gains else None,
         "convergence": charts.convergence(curves) if curves else None,

@@ -6,14 +6,15 @@ import uuid
 import warnings
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
+import dask
+import distributed
 import numpy as np
 
 from autotune.measure.cluster import worker
-from autotune.measure.cluster.library import dask, distributed
 from autotune.measure.cluster.local import local_cluster
+from autotune.measure.cluster.results import fetched
 from autotune.measure.cluster.roster import Roster
 from autotune.measure.remote import wire
 from autotune.measure.remote.measurer import SILENCE_SECONDS, ConnectionLost, Shipment
@@ -27,7 +28,7 @@ _CLOSE_SECONDS = 3
 
 class Workers:
     def __init__(self, address: str, wanted: Wanted, device_wait: float) -> None:
-        self._parcels: dict[Shipment, Any] = {}  # Dask futures
+        self._parcels: dict[Shipment, tuple[Any, set[str]]] = {}  # a Dask future, and the workers it was meant for
         self._lock = threading.Lock()
         self._idle = threading.Condition()
         self._attempts, self._closed = 0, False
@@ -88,10 +89,10 @@ class Workers:
         return wire.decode(reply, wire.Results)
 
     def _attempt(self, shipment: Shipment, trials: wire.Trials) -> bytes:
-        holders, done = self._holders().keys(), threading.Event()
+        holders, done = set(self._holders()), threading.Event()
         future = self._client.submit(
             worker.measure,
-            self._parcel(shipment),
+            self._parcel(shipment, holders),
             wire.encode(trials),
             key=f"autotune-{'finals' if trials.are_finals else 'trial'}-{uuid.uuid4().hex}",
             resources={worker.resource_of(self._model): 1},
@@ -101,7 +102,8 @@ class Workers:
             while not (self._closed or shipment.is_dropped):
                 if done.wait(_POLL_SECONDS):
                     with suppress(TimeoutError):  # its worker died with the result
-                        return self._fetch(future)
+                        reply: bytes = fetched(self._client, future, SILENCE_SECONDS)
+                        return reply
                 # Dask would keep the trial waiting, even for a worker that declares the model later.
                 if holders.isdisjoint(self._holders()):
                     raise ConnectionLost(self.trouble())
@@ -109,29 +111,25 @@ class Workers:
         finally:
             future.release()
 
-    def _fetch(self, future: Any) -> bytes:
-        """As `future.result`, which prints a traceback if it times out and the future is then released."""
-        gather = partial(self._client.gather, [future], errors="skip", asynchronous=True)
-        fetched = self._client.sync(gather, callback_timeout=SILENCE_SECONDS)
-        return fetched[0] if fetched else future.result(SILENCE_SECONDS)
-
-    def _parcel(self, shipment: Shipment) -> Any:
+    def _parcel(self, shipment: Shipment, holders: set[str]) -> Any:
         """The result of a task, unlike scattered data, is made again if the workers that hold it die."""
         with self._lock:
             if shipment.is_dropped:
                 raise CancelledError
-            parcel = self._parcels.get(shipment)
-            if parcel is None or parcel.status in ("error", "cancelled"):
+            parcel, meant_for = self._parcels.get(shipment, (None, set()))
+            # Once all of those are gone, Dask never hands it to a worker that joins later, though it is allowed to.
+            if parcel is None or parcel.status in ("error", "cancelled") or holders.isdisjoint(meant_for):
                 parts = [np.frombuffer(part, np.uint8) for part in shipment.parts]
                 with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
-                    parcel = self._parcels[shipment] = self._client.submit(
+                    parcel = self._client.submit(
                         worker.Parcel,
                         wire.encode(shipment.header),
                         parts,
                         key=f"autotune-problem-{uuid.uuid4().hex}",
-                        workers=list(self._holders()),
+                        workers=list(holders),
                         allow_other_workers=True,
                     )
+                self._parcels[shipment] = parcel, holders
             return parcel
 
     def drop(self, shipment: Shipment) -> None:

@@ -4,11 +4,13 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
+import distributed
+
 from autotune.measure.cluster import worker
-from autotune.measure.cluster.library import distributed
-from autotune.measure.local import LocalMeasurer, usable_cores
+from autotune.measure.local import LocalMeasurer
 from autotune.measure.remote.models import Wanted, model_of
 from autotune.measure.remote.wire import Offer
+from autotune.runtime.base import usable_cores
 from autotune.runtime.targets import Target, describe, resolve, targets_of
 from autotune.spec.errors import DeviceError
 from autotune.spec.version import VERSION

@@ -6,6 +6,7 @@ import uuid
 from typing import Any
 
 from autotune.measure.cluster import worker
+from autotune.measure.cluster.results import fetched
 from autotune.measure.remote import wire
 from autotune.measure.remote.measurer import SILENCE_SECONDS
 from autotune.measure.remote.models import model_of
@@ -59,12 +60,15 @@ class Roster:
             address: self._questions.get(address) or self._ask(address) for address in present.keys() - answers.keys()
         }
         for address in [address for address, question in questions.items() if question.done()]:
+            question = questions.pop(address)
             try:
-                answers[address] = wire.decode(questions.pop(address).result(SILENCE_SECONDS), wire.Offer)
+                answers[address] = wire.decode(fetched(self._client, question, SILENCE_SECONDS), wire.Offer)
             except TimeoutError:
                 continue
             except Exception as error:  # whatever a worker with no device, or no autotune, raises
                 answers[address] = " ".join(str(error).split()) or type(error).__name__
+            finally:
+                question.release()
         self._answers, self._questions, self._heard = answers, questions, time.monotonic()
         self.is_complete = not questions
 

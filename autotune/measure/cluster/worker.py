@@ -6,11 +6,11 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import distributed
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from autotune.measure.cluster.library import distributed
 from autotune.measure.local import LocalMeasurer
 from autotune.measure.protocol import Problem
 from autotune.measure.remote import lender, wire
@@ -33,7 +33,7 @@ class Parcel:
 
 
 class _Station:
-    def __init__(self, measurer: lender.Lendable, target: str) -> None:
+    def __init__(self, measurer: LocalMeasurer, target: str) -> None:
         self.measurer, self.offer = measurer, lender.offer_of(measurer, target)
         self._problems: weakref.WeakKeyDictionary[Parcel, Problem] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
@@ -57,7 +57,7 @@ def resource_of(model: str) -> str:
     return f"autotune {wire.PROTOCOL}: {model}"
 
 
-def assign(worker: Any, measurer: lender.Lendable, target: str) -> None:
+def assign(worker: Any, measurer: LocalMeasurer, target: str) -> None:
     """Gives a worker its device, whatever target a tuner names."""
     _assigned[worker] = _Station(measurer, target)
 

@@ -4,6 +4,7 @@ import socket
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from autotune.measure.remote.models import model_of
 from autotune.measure.remote.wire import Offer, ProblemHeader, Results, Trials
 from autotune.measure.threads import switch_quickly
 from autotune.spec.device import DeviceInfo
-from autotune.spec.errors import DeviceError, NoDeviceError
+from autotune.spec.errors import AutotuneWarning, DeviceError, NoDeviceError
 from autotune.spec.program import Program
 
 SILENCE_SECONDS = 10  # with no answer for this long, the other side counts as lost
@@ -46,8 +47,10 @@ class Shipment:
             problem.dtype,
             problem.tolerance,
             problem.further,
+            len(problem.margins),
         )
-        return Shipment(header, [part.cast("B") for part in (*problem.inputs.values(), problem.expected)])
+        parts = (*problem.inputs.values(), problem.expected, *filter(None, [memoryview(problem.margins)]))
+        return Shipment(header, [part.cast("B") for part in parts])
 
 
 class Fleet(Protocol):
@@ -71,6 +74,20 @@ class Fleet(Protocol):
         """Also ends the attempts in progress."""
 
 
+def _needs(header: ProblemHeader, programs: Sequence[Program]) -> list[tuple[str, str]]:
+    """Each field of an offer that must be true, with what for."""
+    roles = {buffer.role for program in programs for buffer in program.buffers}
+    has_sizes = any(launch.scalars for program in programs for launch in program.launches)
+    needs = (
+        ("scalar" in roles, "takes_any_arguments", "pass a scalar to a kernel"),
+        ("updated" in roles, "takes_any_arguments", "check a kernel that updates an input"),
+        (header.has_types, "checks_types", "check this task's types or rows"),
+        (header.has_further_types, "takes_any_arguments", "check this task's types"),
+        (has_sizes, "takes_scalars", "run the kernels of a range"),
+    )
+    return [(field, what) for is_needed, field, what in needs if is_needed]
+
+
 class RemoteMeasurer:
     def __init__(self, fleet: Fleet, timeout: float, device_wait: float) -> None:
         self.device = fleet.device
@@ -78,7 +95,7 @@ class RemoteMeasurer:
         self.shares_host = self.device.is_cpu and any(offer.host == socket.gethostname() for offer in fleet.offers())
         self._shipments: dict[Problem, Shipment] = {}
         self._threads = ThreadPoolExecutor(_MOST_IN_FLIGHT)
-        self._closed = threading.Event()
+        self._closed, self._is_waiting = threading.Event(), False
         self._restore_switching = switch_quickly()
 
     @property
@@ -107,8 +124,12 @@ class RemoteMeasurer:
         self, shipment: Shipment, programs: Sequence[Program], are_finals: bool = False, peers_of: str = ""
     ) -> Results:
         trials = Trials(shipment.header.key, list(programs), self._timeout, are_finals, peers_of)
+        needs = _needs(shipment.header, programs)
         for _ in range(_MOST_ATTEMPTS):
             self._wait_for_a_device(shipment)
+            for offer in self._fleet.offers() if needs else ():
+                if lacking := [what for field, what in needs if not getattr(offer, field)]:
+                    raise DeviceError(f"autotune on {offer.host} is too old to {lacking[0]}: upgrade it")
             try:
                 return self._fleet.measure(shipment, trials)
             except ConnectionLost as error:
@@ -119,11 +140,16 @@ class RemoteMeasurer:
         deadline = time.monotonic() + self._device_wait
         while not (shipment.is_dropped or self._closed.is_set()):
             if self._fleet.offers():
+                self._is_waiting = False
                 return
             if time.monotonic() > deadline:
                 raise NoDeviceError(
                     f"no device is left, after waiting {self._device_wait:g} s: {self._fleet.trouble()}"
                 )
+            if not self._is_waiting:
+                self._is_waiting = True
+                message = f"waiting up to {self._device_wait:g} s for a device: {self._fleet.trouble()}"
+                warnings.warn(message, AutotuneWarning, stacklevel=1)
             self._closed.wait(_POLL_SECONDS)
         raise CancelledError
 

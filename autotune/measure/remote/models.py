@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from autotune.measure.remote.wire import Offer
-from autotune.runtime.targets import KINDS
+from autotune.runtime.targets import KINDS, parts_of
 from autotune.spec.device import DeviceInfo
 from autotune.spec.errors import AutotuneError, DeviceError, suggestion
 
@@ -22,16 +22,12 @@ class Wanted:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        kind, which = self._target_parts()
+        kind, which = parts_of(self.target)
         if self.target is not None and (kind not in KINDS or not (which in ("", "cpu", "gpu") or which.isdecimal())):
             raise AutotuneError(f"unknown target {self.target!r}: {suggestion(str(self.target), KINDS)}")
 
-    def _target_parts(self) -> tuple[str, str]:
-        kind, _, which = "".join(str(self.target or "").lower().split()).partition(":")
-        return kind, which
-
     def accepts(self, offer: Offer) -> bool:
-        kind, which = self._target_parts()
+        kind, which = parts_of(self.target)
         return (
             kind in ("", offer.device.kind)
             and which in ("", "cpu" if offer.device.is_cpu else "gpu", offer.target.partition(":")[2])

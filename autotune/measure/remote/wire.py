@@ -10,9 +10,9 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from autotune.measure.protocol import Measurement, Problem
+from autotune.measure.protocol import Measurement, Problem, expected_type
 from autotune.spec.device import DeviceInfo
-from autotune.spec.dtypes import FLOATS
+from autotune.spec.dtypes import ELEMENT_TYPES, FLOATS, RESULT_TYPES, SIZES
 from autotune.spec.errors import DeviceError
 from autotune.spec.program import Program
 
@@ -43,6 +43,9 @@ class Offer(Struct, frozen=True):
     parallelism: int
     version: str
     limits: Limits | None = None
+    checks_types: bool = False  # whether it takes margins, and a tolerance with outputs that are not floats
+    takes_scalars: bool = False  # whether it passes a launch's scalars, which a range's kernels have
+    takes_any_arguments: bool = False  # whether it takes scalar and updated buffers, and outputs of all `RESULT_TYPES`
 
 
 class Holding(Struct):
@@ -50,7 +53,7 @@ class Holding(Struct):
 
 
 class ProblemHeader(Struct):
-    """A problem without its data, which follows it: each input in this order, then the expected output."""
+    """A problem without its data, which follows it: each input in this order, the expected output, any margins."""
 
     key: Key
     model: str
@@ -59,22 +62,35 @@ class ProblemHeader(Struct):
     dtype: str
     tolerance: Annotated[float, Meta(ge=0)]
     further: tuple[tuple[str, Size], ...] = ()
+    margin_bytes: int = 0
 
     def __post_init__(self) -> None:
-        if self.tolerance and (self.dtype not in FLOATS or self.expected_bytes % 4):
-            raise ValueError("a tolerance needs a floating-point output, and its expected values as float32")
-        if 4 * sum(size for _, size in self.further) >= self.expected_bytes or any(
-            t not in FLOATS for t, _ in self.further
-        ):
-            raise ValueError("further outputs must be of floating-point types, and lie within the expected values")
+        if not (self.tolerance or self.further or self.margin_bytes):
+            return
+        if not self.tolerance or not {self.dtype, *dict(self.further)} <= set(RESULT_TYPES):
+            raise ValueError(f"outputs need a tolerance and one of the types {', '.join(RESULT_TYPES)}, or neither")
+        first_bytes = self.expected_bytes - sum(size * SIZES[expected_type(dtype)] for dtype, size in self.further)
+        first, rest = divmod(first_bytes, SIZES[expected_type(self.dtype)])
+        if first <= 0 or rest or self.margin_bytes not in (0, 4 * (first + sum(size for _, size in self.further))):
+            raise ValueError("the expected values or their margins do not fit the outputs")
+
+    @property
+    def has_types(self) -> bool:
+        return bool(self.margin_bytes or (self.tolerance and {self.dtype, *dict(self.further)} - set(FLOATS)))
+
+    @property
+    def has_further_types(self) -> bool:
+        """Those that only a hand-written kernel gives."""
+        return bool(self.tolerance and {self.dtype, *dict(self.further)} - set(ELEMENT_TYPES))
 
     @property
     def sizes(self) -> list[int]:
-        return [*(nbytes for _, nbytes in self.inputs), self.expected_bytes]
+        return [*(nbytes for _, nbytes in self.inputs), self.expected_bytes, *filter(None, [self.margin_bytes])]
 
     def problem(self, parts: list[memoryview]) -> Problem:
-        inputs = {name: part for (name, _), part in zip(self.inputs, parts[:-1], strict=True)}
-        return Problem(inputs, parts[-1], self.dtype, self.tolerance, self.further)
+        inputs = {name: part for (name, _), part in zip(self.inputs, parts, strict=False)}
+        expected, *margins = parts[len(self.inputs) :]
+        return Problem(inputs, expected, self.dtype, self.tolerance, self.further, b"".join(margins))
 
 
 class Chunk(Struct):

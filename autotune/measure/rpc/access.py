@@ -1,4 +1,4 @@
-"""Addresses, the token, and when a connection needs TLS."""
+"""Addresses and headers, the token, and when a connection needs TLS."""
 
 import ipaddress
 import os
@@ -10,7 +10,11 @@ from typing import NamedTuple
 
 import platformdirs
 
-from autotune.spec.errors import AutotuneError
+from autotune.spec.errors import AutotuneError, attempt
+
+SERVICE = "autotune.Device"
+TOKEN_KEY = "authorization"
+PROTOCOL_KEY = "autotune-protocol"
 
 
 class Address(NamedTuple):
@@ -44,10 +48,8 @@ class Address(NamedTuple):
 
 
 def read_pem(path: str | os.PathLike[str]) -> bytes:
-    try:
+    with attempt(f"read {path}"):
         content = Path(path).read_bytes()
-    except OSError as error:
-        raise AutotuneError(f"cannot read {path}: {error.strerror}") from None
     if b"-----BEGIN " not in content:
         raise AutotuneError(f"{path} is not a PEM file")
     return content
@@ -61,14 +63,11 @@ def find_token() -> str | None:
     if token := os.environ.get("AUTOTUNE_TOKEN", "").strip():
         return _checked(token, "AUTOTUNE_TOKEN")
     path = token_path()
-    try:
+    with attempt(f"read the token in {path}"), suppress(FileNotFoundError, NotADirectoryError):
         if path.stat().st_mode & 0o077:
             raise AutotuneError(f"other users can reach the token in {path}: delete the file, or chmod 600 it")
         return _checked(path.read_text(errors="replace").strip(), str(path))
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise AutotuneError(f"cannot read the token in {path}: {error.strerror}") from None
+    return None
 
 
 def find_or_make_token() -> str:

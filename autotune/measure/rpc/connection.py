@@ -5,14 +5,15 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import grpc
+
 from autotune.measure.remote import wire
 from autotune.measure.remote.measurer import ConnectionLost, Shipment
-from autotune.measure.rpc.access import Address, find_token, read_pem
-from autotune.measure.rpc.service import PROTOCOL_KEY, SERVICE, TOKEN_KEY, bearer, grpc
+from autotune.measure.rpc.access import PROTOCOL_KEY, SERVICE, TOKEN_KEY, Address, find_token, read_pem
 from autotune.spec.errors import DeviceError, DeviceMemoryError
 
 _CHUNK_BYTES = 512 << 10  # under the smallest message limit that a server can have
@@ -56,7 +57,7 @@ class Connection:
     def __init__(self, endpoint: Endpoint) -> None:
         self._address = address = endpoint.address
         self._headers = [(PROTOCOL_KEY, str(wire.PROTOCOL))]
-        self._headers += [(TOKEN_KEY, bearer(endpoint.token))] if endpoint.token else []
+        self._headers += [(TOKEN_KEY, f"Bearer {endpoint.token}")] if endpoint.token else []
         # A shared pool would hand a new channel the old one's dead socket, or its wait before reconnecting.
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", int(not address.is_loopback))]
         if endpoint.authority:
@@ -87,33 +88,26 @@ class Connection:
         """Sends the problem only if the server asks: it may still hold it from an earlier connection."""
         request, key = wire.encode(trials), shipment.header.key
         upload = self._uploads.get(key)
+        with suppress(_NotHeld):
+            return wire.decode(self._call("Measure", request), wire.Results)
+        with self._lock:
+            one_at_a_time = self._upload_locks[key]
+        with one_at_a_time:
+            if shipment.is_dropped:
+                raise CancelledError
+            if self._uploads.get(key) is upload:  # or else another trial has sent it meanwhile
+                self._call("Upload", _pieces(shipment))
+                self._uploads[key] = object()
         try:
-            reply = self._call("Measure", request)
+            return wire.decode(self._call("Measure", request), wire.Results)
         except _NotHeld:
-            with self._lock:
-                one_at_a_time = self._upload_locks[key]
-            with one_at_a_time:
-                if shipment.is_dropped:
-                    raise CancelledError from None
-                if self._uploads.get(key) is upload:  # or else another trial has sent it meanwhile
-                    self._call("Upload", _pieces(shipment))
-                    self._uploads[key] = object()
-            try:
-                reply = self._call("Measure", request)
-            except _NotHeld:
-                if shipment.is_dropped:
-                    raise CancelledError from None
-                raise
-        return wire.decode(reply, wire.Results)
+            if shipment.is_dropped:
+                raise CancelledError from None
+            raise
 
     def _call(self, name: str, request: bytes | Iterator[bytes], seconds: float | None = None) -> bytes:
-        with self._translated():
-            return self._calls[name](request, timeout=seconds, metadata=self._headers)
-
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
         try:
-            yield
+            return self._calls[name](request, timeout=seconds, metadata=self._headers)
         except ValueError:  # how gRPC says that the channel was closed
             raise ConnectionLost(f"{self._address}: the connection was closed") from None
         except grpc.RpcError as error:

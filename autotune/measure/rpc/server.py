@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
+import grpc
 from msgspec import Struct
 
+from autotune.measure.local import LocalMeasurer
 from autotune.measure.protocol import Problem
 from autotune.measure.remote import lender, wire
 from autotune.measure.remote.models import model_of
-from autotune.measure.rpc.access import Address
-from autotune.measure.rpc.service import PROTOCOL_KEY, SERVICE, TOKEN_KEY, bearer, grpc
+from autotune.measure.rpc.access import PROTOCOL_KEY, SERVICE, TOKEN_KEY, Address
 from autotune.measure.rpc.store import Store, UnknownProblem
 from autotune.spec.errors import AutotuneError, DeviceError, DeviceMemoryError
 
@@ -39,7 +40,7 @@ class _Gate(grpc.ServerInterceptor):
     """Refuses a call by its headers, before its body is read."""
 
     def __init__(self, token: str) -> None:
-        self._expected = bearer(token).encode()
+        self._expected = f"Bearer {token}".encode()
 
     def intercept_service(self, continuation: Callable[[Any], Any], handler_call_details: Any) -> Any:
         headers = dict(handler_call_details.invocation_metadata)
@@ -73,7 +74,7 @@ class Server:
 
     def __init__(
         self,
-        measurer: lender.Lendable,
+        measurer: LocalMeasurer,
         target: str,
         address: Address,
         token: str,

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from autotune.measure import harness
+from autotune.measure.local import LocalMeasurer
 from autotune.measure.protocol import Problem
 from autotune.measure.remote import lender
 from autotune.measure.remote.wire import MalformedMessage, ProblemHeader, Trials
@@ -27,14 +28,15 @@ class _Held:
 
 
 class Store:
-    def __init__(self, measurer: lender.Lendable, memory_bytes: int) -> None:
+    def __init__(self, measurer: LocalMeasurer, memory_bytes: int) -> None:
         self._measurer, self._memory_bytes = measurer, memory_bytes
         self._held: dict[str, _Held] = {}
         self._lock = threading.RLock()
 
     def receive(self, header: ProblemHeader, chunks: Iterable[bytes]) -> None:
-        input_bytes = sum(header.sizes[:-1])
-        held = _Held(input_bytes, harness.problem_bytes(self._measurer.device, input_bytes, header.expected_bytes))
+        input_bytes = sum(nbytes for _, nbytes in header.inputs)
+        expected_bytes = header.expected_bytes + header.margin_bytes
+        held = _Held(input_bytes, harness.problem_bytes(self._measurer.device, input_bytes, expected_bytes))
         with self._lock:
             self.drop([header.key])
             self._check_room(held.device_bytes)

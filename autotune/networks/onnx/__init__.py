@@ -3,21 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from autotune.spec.errors import missing_extra
+from autotune.spec.errors import require_extra
 
 if TYPE_CHECKING:
     from autotune.networks.onnx.reader import ModelReading
 
-Shapes = Mapping[str, Sequence[int]]
+Shapes = Mapping[str, Sequence[int | str]]  # a string is a range
 
 
 def read_model(model: Any, shapes: Shapes | None = None, dtype: str | None = None) -> "ModelReading":
-    try:
-        import onnx  # noqa: F401
-    except ImportError:
-        raise missing_extra("onnx", "onnx") from None
+    require_extra("onnx", "onnx")
     from autotune.networks.onnx.files import input_shapes, open_model
     from autotune.networks.onnx.reader import ModelReading
 
-    proto = open_model(model)
-    return ModelReading(proto, input_shapes(proto, shapes or {}), dtype)
+    proto, stored = open_model(model)
+    return ModelReading(proto, input_shapes(proto, shapes or {}), dtype, stored)

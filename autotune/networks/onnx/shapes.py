@@ -3,12 +3,20 @@
 import itertools
 import math
 from functools import partial
+from operator import methodcaller
 
 import numpy as np
 
+from autotune.networks.definitions import indexing, joining
 from autotune.networks.graph import Value
+from autotune.networks.lengths import broadcast_shapes, extremes, is_negative, most
 from autotune.networks.onnx.call import Call, Converter, require
+from autotune.networks.onnx.indexing import table_of
+from autotune.networks.onnx.quantized import decoded_when_read
+from autotune.networks.onnx.tensors import check_size
+from autotune.networks.views import broadcast_to
 from autotune.spec.integers import ceil_div
+from autotune.spec.sizes import highest, lowest, varies
 
 _MOST_INDICES = 16
 
@@ -19,92 +27,121 @@ def _sliced(call: Call, x: Value, slices: dict[int, slice]) -> Value:
 
 
 def _reshape(call: Call) -> Value:
-    shape = call.setting("shape", [], 1)
+    shape = call.numbers("shape", (), 1, sizes=True)
     copies = not call.setting("allowzero")
     return call.reshaped(call.x, [call.x.shape[axis] if n == 0 and copies else n for axis, n in enumerate(shape)])
 
 
 def _flatten(call: Call) -> Value:
-    return call.reshaped(call.x, (math.prod(call.x.shape[: call.setting("axis", 1)]), -1))
+    shape, axis = call.x.shape, call.setting("axis", 1)
+    return call.reshaped(call.x, (math.prod(shape[:axis]), math.prod(shape[axis:])))
 
 
 def _squeeze(call: Call) -> Value:
-    axes = call.setting("axes", None, 1)
-    return call.graph.view(call.x, partial(np.squeeze, axis=None if axes is None else call.axes(axes)))
+    shape, given = call.x.shape, call.setting("axes", None, 1)
+    require(given is not None or not any(varies(n) and lowest(n) <= 1 for n in shape), "of whichever axes are one")
+    axes = [axis for axis, length in enumerate(shape) if length == 1] if given is None else call.axes(given)
+    if any(shape[axis] != 1 for axis in axes):
+        raise ValueError(f"axes {given} of {shape} do not all have length one")
+    return call.graph.view(call.x, lambda array: array.reshape([n for at, n in enumerate(shape) if at not in axes]))
 
 
 def _unsqueeze(call: Call) -> Value:
-    return call.graph.view(call.x, partial(np.expand_dims, axis=tuple(np.ravel(call.setting("axes", (), 1)))))
+    places = np.expand_dims(np.empty((0,) * len(call.x.shape)), tuple(call.numbers("axes", (), 1))).shape
+    lengths = iter(call.x.shape)
+    shape = [one or next(lengths) for one in places]
+    return call.graph.view(call.x, lambda array: array.reshape(shape))
 
 
 def _expand(call: Call) -> Value:
-    shape = np.broadcast_shapes(call.x.shape, tuple(call.setting("shape", (), 1)))
-    return call.graph.view(call.x, partial(np.broadcast_to, shape=shape))
+    shape = broadcast_shapes(call.x.shape, tuple(call.numbers("shape", (), 1, sizes=True)))
+    check_size("its result", list(map(highest, shape)), 1)
+    return call.graph.view(call.x, partial(broadcast_to, shape=shape))
 
 
 def _slice(call: Call) -> Value:
-    starts, ends = call.setting("starts", [], 1), call.setting("ends", [], 2)
-    axes, steps = call.axes(call.setting("axes", range(len(starts)), 3)), call.setting("steps", [1] * len(starts), 4)
-    starts = [max(start, -call.x.shape[axis]) for start, axis in zip(starts, axes, strict=True)]
+    starts, ends = call.numbers("starts", (), 1, sizes=True), call.numbers("ends", (), 2, sizes=True)
+    axes, steps = call.axes(call.setting("axes", range(len(starts)), 3)), call.numbers("steps", [1] * len(starts), 4)
+    starts = [most(start, -call.x.shape[axis]) for start, axis in zip(starts, axes, strict=True)]
     return _sliced(call, call.x, dict(zip(axes, map(slice, starts, ends, steps), strict=True)))
 
 
 def _split(call: Call) -> list[Value]:
     [axis], count = call.axes(call.setting("axis", 0)), len(call.outputs)
-    lengths = call.setting("split", [ceil_div(call.x.shape[axis], count)] * count, 1)
+    lengths = call.numbers("split", [ceil_div(call.x.shape[axis], count)] * count, 1, sizes=True)
     ends = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     return [_sliced(call, call.x, {axis: slice(start, end)}) for start, end in ends]
 
 
 def _gather(call: Call) -> Value:
-    """By constant indices: a view where they step evenly, as in `x[:, 0]`."""
-    [axis], given = call.axes(call.setting("axis", 0)), np.array(call.setting("indices", [], 1), np.int64)
-    indices = call.axes(given, call.x.shape[axis])
-    steps = set(np.diff(indices).tolist()) or {1}
-    if indices and len(steps) == 1 and min(steps) > 0:
+    """By constant indices, it is a view where they step evenly, as in `x[:, 0]`."""
+    if not call.inputs[1].data and call.inputs[1].formulas is None:
+        return indexing.take(call.graph, decoded_when_read(call) or table_of(call), call.inputs[1:], call.axis(0))
+    [axis], given = call.axes(call.setting("axis", 0)), np.array(call.setting("indices", [], 1, sizes=True), object)
+    length = call.x.shape[axis]
+    indices = [index + length if is_negative(index) else index for index in given.flat]
+    if any(extremes(index)[0] < 0 or extremes(length - index)[0] < 1 for index in indices):
+        raise ValueError(f"indices {given.tolist()} do not fit a length of {length}")
+    steps = {after - before for before, after in itertools.pairwise(indices)} or {1}
+    if indices and len(steps) == 1 and not varies(min(steps)) and min(steps) > 0:
         picked = _sliced(call, call.x, {axis: slice(indices[0], indices[-1] + 1, min(steps))})
+    elif 0 < len(indices) <= _MOST_INDICES:
+        parts = [_sliced(call, call.x, {axis: slice(index, index + 1)}) for index in indices]
+        picked = joining.concat(call.graph, parts, axis)
     else:
-        require(0 < len(indices) <= _MOST_INDICES, f"with more than {_MOST_INDICES} uneven indices, or none")
-        picked = _joined(call, [_sliced(call, call.x, {axis: slice(index, index + 1)}) for index in indices], axis)
+        require(indices and call.inputs[1].data, f"with no indices, or more than {_MOST_INDICES} sizes for them")
+        return indexing.take(call.graph, call.x, call.inputs[1:], axis)
     return call.reshaped(picked, (*picked.shape[:axis], *given.shape, *picked.shape[axis + 1 :]))
 
 
 def _concat(call: Call) -> Value:
     parts = [each for each in call.inputs if 0 not in each.shape]
-    require(parts, "of empty tensors")
-    return _joined(call, parts, *call.axes(call.setting("axis", 1), len(parts[0].shape)))
+    if not parts:  # as when an empty cache is set up
+        widest = max(call.inputs, key=lambda each: len(each.shape))
+        [axis] = call.axes(call.setting("axis", 1), len(widest.shape))
+        require(all(each.shape == (0,) or each.shape[axis] == 0 for each in call.inputs), "of empty tensors")
+        return widest
+    return joining.concat(call.graph, parts, *call.axes(call.setting("axis", 1), len(parts[0].shape)))
 
 
-def _joined(call: Call, parts: list[Value], axis: int) -> Value:
-    if len({each.shape[:axis] + each.shape[axis + 1 :] for each in parts}) > 1:
-        raise ValueError(f"the shapes {', '.join(str(each.shape) for each in parts)} do not fit together")
-    shape = (*parts[0].shape[:axis], sum(each.shape[axis] for each in parts), *parts[0].shape[axis + 1 :])
-    return call.graph.add("concat", parts, shape, axis=axis) if len(parts) > 1 else parts[0]
+def _tile(call: Call) -> Value:
+    require(call.opset >= 6, "before opset 6")
+    repeats = call.numbers("repeats", (), 1, sizes=True)
+    require(all(extremes(each)[0] > 0 for each in repeats), "that can repeat no times")
+    check_size("its result", [highest(n * m) for n, m in zip(repeats, call.x.shape, strict=True)], 1)
+    return joining.tile(call.graph, call.x, repeats)
 
 
 def _pad(call: Call) -> Value:
-    x, pads = call.x, call.setting("pads", call.setting("paddings"), 1)
+    x, pads = call.x, call.setting("pads", call.setting("paddings"), 1, sizes=True)
     axes = call.axes(call.setting("axes", range(len(x.shape)), 3))
     by_axis = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
-    if min(pads) < 0:  # that crops
-        x = _sliced(call, x, {axis: slice(max(0, -a), min(0, b) or None) for axis, (a, b) in by_axis.items()})
-    before, after = (tuple(max(0, by_axis.get(axis, (0, 0))[side]) for axis in range(len(x.shape))) for side in (0, 1))
+    if any(extremes(each)[0] < 0 for each in pads):  # that crops
+        ends = {axis: (most(0, -a), most(0, x.shape[axis] - most(0, -b))) for axis, (a, b) in by_axis.items()}
+        x = _sliced(call, x, {axis: slice(*own) for axis, own in ends.items()})
+    before, after = (tuple(most(0, by_axis.get(axis, (0, 0))[side]) for axis in range(len(x.shape))) for side in (0, 1))
     if not any(before + after):
         return x
-    value, shape = float(np.ravel(call.setting("value", 0.0, 2))[0]), map(sum, zip(x.shape, before, after, strict=True))
     require(0 not in x.shape, "on an empty tensor")
-    require(not math.isnan(value), "with NaN")
-    settings = {"before": before, "after": after, "mode": call.setting("mode", "constant"), "value": value}
-    return call.graph.add("pad", [x], list(shape), **settings)
+    [value] = call.numbers("value", [0], 2)
+    return joining.pad(call.graph, x, before, after, call.setting("mode", "constant"), value)
 
 
 def _depth_to_space(call: Call) -> Value:
     (n, c, h, w), size = call.x.shape, call.setting("blocksize")
-    is_depth_first = call.setting("mode", "DCR") == "DCR"
-    parts = (n, size, size, c // size**2, h, w) if is_depth_first else (n, c // size**2, size, size, h, w)
-    order = (0, 3, 4, 1, 5, 2) if is_depth_first else (0, 1, 4, 2, 5, 3)
-    turned = call.graph.view(call.x, lambda array: array.reshape(parts).transpose(order))
-    return call.reshaped(turned, (n, c // size**2, h * size, w * size))
+    is_dcr = call.setting("mode", "DCR") == "DCR"
+    parts = (n, size, size, c // size**2, h, w) if is_dcr else (n, c // size**2, size, size, h, w)
+    order = (0, 3, 4, 1, 5, 2) if is_dcr else (0, 1, 4, 2, 5, 3)
+    permuted = call.graph.view(call.x, lambda array: array.reshape(parts).transpose(order))
+    return call.reshaped(permuted, (n, c // size**2, h * size, w * size))
+
+
+def _space_to_depth(call: Call) -> Value:
+    (n, c, h, w), size = call.x.shape, call.setting("blocksize")
+    order = (0, 3, 5, 1, 2, 4) if call.setting("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    parts = (n, c, h // size, size, w // size, size)
+    permuted = call.graph.view(call.x, lambda array: array.reshape(parts).transpose(order))
+    return call.reshaped(permuted, (n, c * size**2, h // size, w // size))
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -116,8 +153,10 @@ CONVERTERS: dict[str, Converter] = {
     "Pad": _pad,
     "Reshape": _reshape,
     "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,
-    "Transpose": lambda call: call.graph.view(call.x, partial(np.transpose, axes=call.setting("perm"))),
+    "Tile": _tile,
+    "Transpose": lambda call: call.graph.view(call.x, methodcaller("transpose", call.setting("perm"))),
     "Unsqueeze": _unsqueeze,
 }

@@ -2,4 +2,4 @@
 
 from typing import Any
 
-OPTIONS: dict[str, Any] = {"target": None, "residual_fusion": True, "inductor": True}
+OPTIONS: dict[str, Any] = {"target": None, "residual_fusion": True, "inductor": True, "freeze": False, "fallback": True}

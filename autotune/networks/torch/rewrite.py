@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from autotune.language.tail import PRODUCTS
-from autotune.networks.graph import Node, Value
 from autotune.networks.products import channels_last
-from autotune.networks.torch.layers import Placed, geometry
+from autotune.networks.torch.bounds import geometry
+from autotune.networks.torch.folding import with_gain, with_steps
+from autotune.networks.torch.folds import Fold
 from autotune.networks.torch.reader import RESHAPES, GraphReading, aten
+from autotune.networks.torch.weights import Operands
 
 _NEEDS_STRIDES = (
     "as_strided",
@@ -29,15 +30,13 @@ _NEEDS_STRIDES = (
 )
 
 
-def replace_products(module: Any, reading: GraphReading) -> list[Placed]:
-    """Returns the products, in the order of their numbers in the graph."""
-    graph = module.graph
-    products = [node for node in reading.graph.nodes if node.op in PRODUCTS]
-    made = []
-    for number, product in enumerate(products):
-        end = reading.nodes[product.output]
+def replace_products(module: Any, reading: GraphReading, folds: list[Fold], is_frozen: bool) -> None:
+    """A layer's number in the graph is its place among the folds."""
+    graph, made = module.graph, []
+    for number, fold in enumerate(folds):
+        product, end = fold.product, reading.nodes[fold.product.output]
         with graph.inserting_before(end):
-            result = _layer(graph, number, product, reading)
+            result = _layer(graph, number, fold, Operands() if is_frozen else fold.operands, reading)
         result.meta["val"], reading.nodes[product.output] = end.meta["val"], result
         end.replace_all_uses_with(result)
         made.append(result)
@@ -46,29 +45,33 @@ def replace_products(module: Any, reading: GraphReading) -> list[Placed]:
     for node in graph.nodes:
         node.target = aten.reshape.default if node.target in RESHAPES else node.target
     module.recompile()
-    return [Placed(product, node.meta["val"].device) for product, node in zip(products, made, strict=True)]
 
 
-def _turned(graph: Any, node: Any, order: Sequence[int]) -> Any:
-    return graph.call_function(aten.permute.default, (node, list(order)))
+def _permuted(graph: Any, node: Any, order: Sequence[int]) -> Any:
+    return node if list(order) == sorted(order) else graph.call_function(aten.permute.default, (node, list(order)))
 
 
-def _layer(graph: Any, number: int, product: Node, reading: GraphReading) -> Any:
-    order, source = channels_last(len(product.output.shape)), reading.sources[id(product)]
+def _layer(graph: Any, number: int, fold: Fold, live: Operands, reading: GraphReading) -> Any:
+    product = fold.product
+    order, source = channels_last(len(product.output.shape)), reading.sources[product].node
 
-    def dense(value: Value | None) -> Any:
-        if value is None:
-            return None
-        node = reading.nodes[value]
-        is_image = product.op == "conv2d" and len(value.shape) > 1
-        return graph.call_function(aten.contiguous.default, (_turned(graph, node, order) if is_image else node,))
+    def dense(node: Any) -> Any:
+        permuted = _permuted(graph, node, order) if product.op == "conv2d" else node
+        return graph.call_function(aten.contiguous.default, (permuted,))
 
-    x, w, bias, residual = product.inputs
-    weights = [None if each is None or each.data else dense(each) for each in (w, bias)]
-    arguments = (dense(x), *weights, dense(residual), number, geometry(product))
-    result = graph.call_function(torch.ops.autotune.layer.default, arguments)
+    x = product.inputs[0]
+    given, w, bias, residual = (reading.nodes.get(each) for each in product.inputs)
+    arguments = (
+        dense(graph.call_function(with_gain, (given, live.gain)) if live.gain else given),
+        live.w if fold.operands.w else dense(w),
+        live.bias if fold.operands.bias else bias,
+        residual and dense(residual),
+    )
+    result = graph.call_function(torch.ops.autotune.layer.default, (*arguments, number, geometry(product)))
+    if fold.after:
+        result = graph.call_function(with_steps, (result, fold.after))
     if product.op == "conv2d":
-        return _turned(graph, result, np.argsort(order).tolist())
+        return _permuted(graph, result, np.argsort(order).tolist())
     if len(product.output.shape) == 2 and product.output.shape[0] == x.shape[0]:
         return result
     view = next(each for each in source.users if each.target in RESHAPES)
@@ -104,7 +107,7 @@ def _restore_strides(graph: Any, made: list[Any]) -> None:
         if isinstance(traced, torch.Tensor) and traced.layout == torch.strided and traced.ndim > 1:
             users, order = list(base.users), traced.dim_order()
             with graph.inserting_before(base.next):
-                laid_out = graph.call_function(aten.contiguous.default, (_turned(graph, base, order),))
-                restored = _turned(graph, laid_out, np.argsort(order).tolist())
+                laid_out = graph.call_function(aten.contiguous.default, (_permuted(graph, base, order),))
+                restored = _permuted(graph, laid_out, np.argsort(order).tolist())
             for user in users:
                 user.replace_input_with(base, restored)

@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
-from autotune.codegen.contraction.packing import with_aligned_depth
-from autotune.codegen.contraction.problem import Contraction, split_depth
-from autotune.codegen.map import plain_map
+from autotune.codegen.kernels.gemm.packing import with_aligned_k
+from autotune.codegen.kernels.gemm.problem import Contraction, split_k
+from autotune.codegen.kernels.gemm.projection import as_one_product
+from autotune.codegen.kernels.gemm.quantized import Stored, stored_weight, with_codes
+from autotune.codegen.kernels.map import plain_map
 from autotune.codegen.plan import Stage
-from autotune.language.task import Task
+from autotune.operators.projection import is_projection
+from autotune.operators.task import Task
 from autotune.schedule.knobs import Config, Knobs
 from autotune.schedule.registry import Schedule
 from autotune.spec.device import DeviceInfo
 from autotune.spec.integers import ceil_div
+from autotune.spec.sizes import lowest, varies
 
 VECTORS = (1, 2, 4, 8, 16)
 _LEAST_SPLIT_SIDE = 16  # below it, making the parts takes longer than the product does without them
@@ -22,11 +27,12 @@ class Setting:
     problem: Contraction
     device: DeviceInfo
     precision: str | None
+    stored: Stored | None = None  # a quantized weight
 
     @property
     def suits_tensor_cores(self) -> bool:
         a, b = self.problem.a, self.problem.b
-        return a.tensor.dtype == b.tensor.dtype and (a.size == 2 or self.precision == "tf32")
+        return a.size == b.size == 1 or (a.dtype == b.dtype and (a.size == 2 or self.precision == "tf32"))
 
     @property
     def suits_split_operands(self) -> bool:
@@ -37,7 +43,7 @@ class Setting:
 
     @property
     def half_sums(self) -> bool:
-        """Whether sums may be packed halves. Past this depth they would miss the accuracy bound."""
+        """Whether sums may be packed halves. Past this k they would miss the accuracy bound."""
         has_halves = self.device.kind == "cuda" and self.device.has_mma
         return self.precision == "half" and has_halves and self.problem.a.size == 2 and self.problem.k <= 4096
 
@@ -51,6 +57,7 @@ class Core:
     applies: Callable[[Setting], bool]
     stages: Callable[[Setting, Knobs], list[Stage]]
     suggest: Callable[[Setting], Iterable[Config]]
+    sums_rows: bool = False  # whether it can add up a problem's `row_sums`
 
 
 def block_sizes(device: DeviceInfo, most: int) -> list[int]:
@@ -61,60 +68,72 @@ def block_sizes(device: DeviceInfo, most: int) -> list[int]:
     return [size for size in powers if size >= 32] or powers[-1:]
 
 
+@lru_cache(maxsize=256)
+def _setting(task: Task, device: DeviceInfo) -> Setting:
+    if stored := stored_weight(task):
+        problem = with_codes(task, stored, device)
+    else:
+        problem = as_one_product(task) if is_projection(task.values) else Contraction.of(task.definition.output)
+    return Setting(problem, device, task.definition.precision, stored)
+
+
 def schedule_for(template: str, op: str, core: Core) -> Schedule:
     """Computes the operator's own definition on `core`."""
 
-    def setting(task: Task, device: DeviceInfo) -> Setting:
-        return Setting(Contraction.of(task.definition.output), device, task.definition.precision)
+    def applies(task: Task, device: DeviceInfo) -> bool:
+        setting = _setting(task, device)
+        return (core.sums_rows or not setting.problem.row_sums) and core.applies(setting)
 
     return Schedule(
         f"{template}.{core.name}",
         op,
-        applies=lambda task, device: core.applies(setting(task, device)),
-        stages=lambda task, device, knobs: core.stages(setting(task, device), knobs),
-        suggest=lambda task, device: core.suggest(setting(task, device)),
+        applies=applies,
+        stages=lambda task, device, knobs: core.stages(_setting(task, device), knobs),
+        suggest=lambda task, device: core.suggest(_setting(task, device)),
     )
 
 
 def packing_stages(problem: Contraction, device: DeviceInfo) -> list[Stage]:
-    return [plain_map(tensor, device, turned_axis) for tensor, turned_axis in problem.packed]
+    return [plain_map(tensor, device, transposed_axis) for tensor, transposed_axis in problem.packed]
 
 
 def with_splits(
     problem: Contraction, splits: int, device: DeviceInfo, core: Callable[[Contraction], Stage]
 ) -> list[Stage]:
-    """The packing, the core and, where the depth is split, the stage that adds up the parts."""
+    """The packing, the core and, where k is split, the stages that add up the parts."""
     if splits == 1:
         return [*packing_stages(problem, device), core(problem)]
-    partial, output = split_depth(problem, splits)
-    return [*packing_stages(problem, device), core(partial), plain_map(output, device)]
+    partial, outputs = split_k(problem, splits)
+    return [*packing_stages(problem, device), core(partial), *(plain_map(output, device) for output in outputs)]
 
 
 def choose_splits(setting: Setting, knobs: Knobs, tiles: int, steps: int) -> int:
     room = 6 * setting.device.compute_units
-    counts = (2, 3, 4, 6, 8, 12, 16, 32, 64)
-    return knobs.choice("split_k", [1, *(count for count in counts if tiles * count <= room and 2 * count <= steps)])
+    counts = [n for n in (2, 3, 4, 6, 8, 12, 16, 32, 64) if lowest(tiles) * n <= room and 2 * n <= lowest(steps)]
+    return knobs.choice(
+        "split_k", [1] if varies(steps) or setting.problem.places or setting.problem.row_sums else [1, *counts]
+    )
 
 
 def choose_band(setting: Setting, knobs: Knobs, tile_m: int, tile_n: int) -> int:
     """Tile order matters once the tiles in flight no longer cover the output."""
     rows = ceil_div(setting.problem.m, tile_m)
     matters = setting.tiles(tile_m, tile_n) > setting.device.compute_units and setting.problem.n > 4 * tile_n
-    return knobs.choice("band", [1, *(band for band in (4, 8, 16) if matters and rows % band == 0)])
+    return knobs.choice("band", [1, *(band for band in (4, 8, 16) if matters and (varies(rows) or rows % band == 0))])
 
 
-def choose_depth_layout(problem: Contraction, knobs: Knobs, is_usable: Callable[[Contraction], bool]) -> Contraction:
-    """Operands as they are, or copies whose depth runs in whole 32-byte sectors."""
-    depth, size = problem.a.depth, problem.a.size
+def choose_k_layout(problem: Contraction, knobs: Knobs, is_usable: Callable[[Contraction], bool]) -> Contraction:
+    """Operands as they are, or copies whose k runs in whole 32-byte sectors."""
+    axes, size = problem.a.k_axes, problem.a.size
     layouts = {"direct": problem} if is_usable(problem) else {}
     if not layouts or problem.a.run * size < 16 or (problem.channels * size < 64 and problem.taps > 1):
-        kept = {"padded": len(depth) - 1} | ({"folded": 1} if len(depth) == 3 else {})
-        kept |= {"im2col": 0} if len(depth) > 1 else {}
-        copies = {name: with_aligned_depth(problem, 32 // size, count) for name, count in kept.items()}
+        kept = {"padded": len(axes) - 1} | ({"folded": 1} if len(axes) == 3 else {})
+        kept |= {"im2col": 0} if len(axes) > 1 else {}
+        copies = {name: with_aligned_k(problem, 32 // size, count) for name, count in kept.items()}
         layouts |= {name: copy for name, copy in copies.items() if is_usable(copy)}
     return layouts[knobs.choice("depth_layout", list(layouts))]
 
 
-def depth_layouts(problem: Contraction) -> tuple[str, ...]:
+def k_layouts(problem: Contraction) -> tuple[str, ...]:
     """Those worth suggesting."""
     return ("direct",) if problem.a.run * problem.a.size >= 16 else ("padded", "folded", "im2col")

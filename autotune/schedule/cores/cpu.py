@@ -3,36 +3,40 @@
 import itertools
 from collections.abc import Iterator
 
-from autotune.codegen.contraction.cpu import CpuVectors
-from autotune.codegen.contraction.packing import in_panels, with_border
+from autotune.codegen.kernels.gemm.cpu import CpuVectors
+from autotune.codegen.kernels.gemm.packing import in_panels, with_border
+from autotune.codegen.kernels.gemm.quantized import in_code_panels
 from autotune.codegen.plan import Stage
+from autotune.codegen.tiles.codes import per_word
 from autotune.schedule.cores.common import VECTORS, Core, Setting, packing_stages
 from autotune.schedule.knobs import Config, Knobs, covering
 from autotune.spec.integers import ceil_div
 
 
 def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
-    problem = setting.problem
+    problem, stored = setting.problem, setting.stored
     vector = knobs.choice("vector", VECTORS)
     vectors = knobs.choice("vectors", covering((1, 2, 3, 4, 5, 6), ceil_div(problem.n, vector)))
     heights = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16)
     rows = knobs.choice("rows", [rows for rows in heights if rows <= problem.m and (rows + 1) * vectors < 32])
     row_tiles = knobs.choice("row_tiles", covering((1, 2, 4, 8, 16, 32, 64, 128, 256), ceil_div(problem.m, rows)))
-    pack_b = knobs.choice(
-        "pack_b", (True,) if problem.b.tensor.is_constant else (True, False)
-    )  # else each work-item does
+    is_free = rows * row_tiles > 2 if stored else not problem.b.tensor.is_constant
+    pack_b = knobs.choice("pack_b", (True, False) if is_free else (True,))  # else each work-item does, or decodes
     panels = ceil_div(problem.n, vector * vectors)
     column_tiles = knobs.choice("column_tiles", covering((1, 2, 4, 8), panels if pack_b else 1))
-    unroll = knobs.choice("unroll", (1, 2, 4))
+    unroll = per_word(stored.dtype) if stored else knobs.choice("unroll", (1, 2, 4))
     band = ceil_div(problem.m, rows * row_tiles) if knobs.choice("order", ("across", "down")) == "down" else 1
 
-    if knobs.choice("pack_a", (False, True) if len(problem.a.depth) == 1 and rows > 1 else (False,)):
+    problem = in_code_panels(problem, stored, vector) if stored else problem
+    if knobs.choice("pack_a", (False, True) if len(problem.a.k_axes) == 1 and rows > 1 else (False,)):
         problem = in_panels(problem, "a", rows, "float32")
     elif problem.a.is_padded or problem.a.tensor.dtype != "float32":
         problem = with_border(problem, "float32")
-    if pack_b:
+    if pack_b and not stored:
         problem = in_panels(problem, "b", vector * vectors, "float32")
-    core = CpuVectors(problem, rows, vectors, vector, row_tiles, column_tiles, unroll, band)
+    core = CpuVectors(
+        problem, rows, vectors, vector, row_tiles, column_tiles, unroll, band, bool(stored) and not pack_b
+    )
     return [*packing_stages(problem, setting.device), core]
 
 

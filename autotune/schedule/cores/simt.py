@@ -1,10 +1,10 @@
-"""Knobs of the SIMT core. `vector` is the width of its global loads, its sums and its stores."""
+"""Knobs of the SIMT core. `vector` is the width of its global loads, its accumulators and its stores."""
 
 import itertools
 from collections.abc import Iterator
 
-from autotune.codegen.contraction.packing import in_panels
-from autotune.codegen.contraction.simt import Simt
+from autotune.codegen.kernels.gemm.packing import in_panels
+from autotune.codegen.kernels.gemm.simt import Simt
 from autotune.codegen.plan import Stage
 from autotune.schedule.cores.common import VECTORS, Core, Setting, choose_band, choose_splits, with_splits
 from autotune.schedule.knobs import Config, Knobs, covering
@@ -23,13 +23,14 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
     thread_m = knobs.choice("thread_m", [m for m in heights if least <= tile_m // m * across <= most])
     tile_k = knobs.choice("tile_k", covering([k for k in (4, 8, 16, 32) if k * thread_m * thread_n <= 2048], problem.k))
     half_sums = knobs.choice("half_sums", (False, True) if setting.half_sums and vector > 1 else (False,))
-    dtype = "float16" if half_sums else "float32"
+    dtype = "float16" if half_sums else problem.accumulator
     splits = choose_splits(setting, knobs, setting.tiles(tile_m, tile_n), ceil_div(problem.k, tile_k))
     band = choose_band(setting, knobs, tile_m, tile_n)
 
-    if knobs.choice("pack_a", (False, True) if len(problem.a.depth) == 1 and problem.n > 4 * tile_n else (False,)):
+    if knobs.choice("pack_a", (False, True) if len(problem.a.k_axes) == 1 and problem.n > 4 * tile_n else (False,)):
         problem = in_panels(problem, "a", tile_m, dtype)
-    if knobs.choice("pack_b", (False, True) if problem.b.tensor.is_constant or problem.m > 4 * tile_m else (False,)):
+    may_pack = not setting.stored and (problem.b.tensor.is_constant or problem.m > 4 * tile_m)
+    if knobs.choice("pack_b", (False, True) if may_pack else (False,)):
         problem = in_panels(problem, "b", tile_n, dtype)
     could_copy = device.has_mma and dtype in (problem.a.tensor.dtype, problem.b.tensor.dtype)
     is_async = knobs.choice("loader", ("registers", "async") if could_copy else ("registers",)) == "async"

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from autotune.codegen.contraction.packing import with_split_operands
+from autotune.codegen.kernels.gemm.packing import with_split_operands
 from autotune.codegen.plan import Stage
 from autotune.schedule.cores import wgmma
 from autotune.schedule.cores.common import Core, Setting
 from autotune.schedule.knobs import Config, Knobs
 
 _MOST_OPERAND_BYTES = 1 << 29  # the parts take three times as much
-# Tensor cores cut a sum short rather than round it, so its error would grow with the depth, not with its root.
+# Tensor cores cut a sum short rather than round it, so its error would grow with k, not with its root.
 _CHAIN_BYTES = 512
 
 

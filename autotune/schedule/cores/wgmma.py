@@ -3,23 +3,36 @@
 import itertools
 from collections.abc import Iterator
 
-from autotune.codegen.contraction import tma
-from autotune.codegen.contraction.patches import SQUARE, extents_of, patches_of
-from autotune.codegen.contraction.problem import Contraction
-from autotune.codegen.contraction.wgmma import Wgmma
+from autotune.codegen.kernels.gemm.patches import SQUARE, extents_of, patches_of
+from autotune.codegen.kernels.gemm.problem import Contraction
+from autotune.codegen.kernels.gemm.wgmma import Wgmma
+from autotune.codegen.kernels.gemm.wgmma_shape import output_view
 from autotune.codegen.plan import Stage
 from autotune.codegen.profile import register_limit
+from autotune.codegen.tiles import tma
+from autotune.codegen.tiles.codes import Coded
 from autotune.schedule.cores import common
 from autotune.schedule.cores.common import Core, Setting
 from autotune.schedule.knobs import Config, Knobs, covering
-from autotune.spec.integers import ceil_div
+from autotune.spec.dtypes import FLOAT8S, SIZES
+from autotune.spec.integers import ceil_div, round_up
+from autotune.spec.sizes import highest, lowest, varies
 
-_WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
-_STAGES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
+WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+STAGES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
+# Tensor cores keep about 14 bits of a sum of fp8 products. This many terms of one sign hold the output's tolerance.
+_FLOAT8_CHAINS = {"bfloat16": 512, "float16": 128}
 
 
 def has_views(problem: Contraction) -> bool:
-    return bool(tma.operand_view(problem, problem.a) and tma.operand_view(problem, problem.b))
+    return bool(tma.operand_view(problem.a) and tma.operand_view(problem.b))
+
+
+def stores(problem: Contraction) -> tuple[str, ...]:
+    if output_view(problem):
+        return "tma", "direct"
+    is_aligned = problem.places and problem.output.shape[-1] * SIZES[problem.output.dtype] % 16 == 0
+    return ("wide", "direct") if is_aligned else ("direct",)
 
 
 def _fewest_rows(setting: Setting, rows: int, groups: int, width: int, pair_m: int, pair_n: int, splits: int) -> int:
@@ -37,8 +50,8 @@ def _fewest_rows(setting: Setting, rows: int, groups: int, width: int, pair_m: i
 
 
 def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
-    """With `chain_bytes`, tensor cores sum about that much depth at a time, which takes twice the registers."""
-    problem, device = common.choose_depth_layout(setting.problem, knobs, has_views), setting.device
+    """With `chain_bytes`, tensor cores sum about that much of k at a time, which takes twice the registers."""
+    problem, device = common.choose_k_layout(setting.problem, knobs, has_views), setting.device
     if (patches := patches_of(problem)) and not knobs.choice("patches", (False, True)):
         patches = None
     extents, taps = extents_of(problem, patches), problem.taps
@@ -46,18 +59,20 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
     swizzle = knobs.choice("swizzle", covering((32, 64, 128), inner_bytes) if inner_bytes % 128 else (128,))
     total_boxes = ceil_div(inner_bytes, swizzle) * taps
     divided, most = (taps, 9) if patches else (total_boxes, 4)
+    if problem.a.dtype in FLOAT8S:
+        chain_bytes = _FLOAT8_CHAINS.get(problem.output.dtype, _FLOAT8_CHAINS["float16"])
+        most = min(most, chain_bytes // swizzle)
     boxes = knobs.choice("boxes", [count for count in range(1, most + 1) if divided % count == 0])
     steps = total_boxes // boxes
 
     tile_m = knobs.choice("tile_m", covering((64, 128, 192, 256), extents.m))
     groups = tile_m // knobs.choice("group_rows", (64, 128) if tile_m % 128 == 0 else (64,))
     room = (register_limit(groups * 128 + 32) - 34) * 128 * groups // tile_m // (2 if chain_bytes else 1)
-    tile_n = knobs.choice("tile_n", covering([width for width in _WIDTHS if width <= room], problem.n))
+    tile_n = knobs.choice("tile_n", covering([width for width in WIDTHS if width <= room], problem.n))
     tiles = extents.tiles(tile_m, tile_n)
 
-    counts = [
-        n for n in (2, 3, 4, 6, 8) if tile_n % (8 * n) == 0 and n <= steps and tiles * n <= 3 * device.compute_units
-    ]
+    most = 1 if varies(steps) else min(steps, 3 * device.compute_units // lowest(tiles))
+    counts = [n for n in (2, 3, 4, 6, 8) if tile_n % (8 * n) == 0 and n <= most]
     splits = knobs.choice("split_k", [1, *(n for n in counts if not patches or total_boxes // taps % n == 0)])
     shareable = {"none": True, "a": problem.n > tile_n and not patches, "b": extents.m > tile_m and tile_n % 16 == 0}
     multicast = knobs.choice("multicast", [name for name, ok in shareable.items() if ok] if splits == 1 else ["none"])
@@ -68,17 +83,21 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
 
     pair_m, pair_n = 1 + (multicast == "b"), 1 + (multicast == "a")
     used_rows = tile_m // groups
-    fewest = used_rows if patches else _fewest_rows(setting, used_rows, groups, tile_n * pair_n, pair_m, pair_n, splits)
-    if fewest < used_rows:
-        used_rows = fewest if knobs.choice("spread_rows", (False, True)) else used_rows
+    if varies(tiles) and not patches:  # what fills the device best differs from size to size
+        heights = (rows for rows in range(used_rows, 0, -8) if rows * groups % (8 * pair_n) == 0)
+        used_rows = knobs.choice("used_rows", [n for n in heights if groups == 1 or 2 * n > used_rows])
+    elif not patches:
+        fewest = _fewest_rows(setting, used_rows, groups, tile_n * pair_n, pair_m, pair_n, splits)
+        used_rows = fewest if fewest < used_rows and knobs.choice("spread_rows", (False, True)) else used_rows
+        knobs.implied["used_rows"] = min(used_rows, round_up(problem.m, 8))
 
     steps = ceil_div(steps, splits)
-    a_rows = patches.pixels * tile_m / SQUARE / taps if patches else min(groups * used_rows, problem.m)
+    a_rows = patches.pixels * tile_m / SQUARE / taps if patches else min(groups * used_rows, highest(problem.m))
     fitting = (device.shared_bytes - b_bytes * keeps_b) // (boxes * swizzle * (a_rows + tile_n * (not keeps_b)))
     ring = knobs.choice(
-        "stages", [n for n in _STAGES if min(2, steps) <= n <= min(fitting, steps * (1 + 3 * persistent))]
+        "stages", [n for n in STAGES if min(2, steps) <= n <= min(fitting, steps * (1 + 3 * persistent))]
     )
-    tma_store = knobs.choice("store", ("tma", "direct") if tma.output_view(problem) else ("direct",)) == "tma"
+    store = knobs.choice("store", stores(problem))
     prefetch = knobs.choice("prefetch", covering((0, 2, 4, 8, 16, 64), steps))
     core = Wgmma(
         problem,
@@ -93,7 +112,8 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
         pair_m=pair_m,
         pair_n=pair_n,
         persistent=persistent,
-        tma_store=tma_store,
+        tma_store=store == "tma",
+        wide_store=store == "wide",
         prefetch=prefetch,
         band=1 if keeps_b else common.choose_band(setting, knobs, groups * used_rows, tile_n),
         chain=ceil_div(chain_bytes, boxes * swizzle),
@@ -104,7 +124,7 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
 
 
 def _may_have_patches(problem: Contraction, layout: str) -> bool:
-    return bool(patches_of(problem)) if layout == "direct" else len(problem.a.depth) > 1 and layout != "im2col"
+    return bool(patches_of(problem)) if layout == "direct" else len(problem.a.k_axes) > 1 and layout != "im2col"
 
 
 def suggest(setting: Setting) -> Iterator[Config]:
@@ -121,12 +141,12 @@ def suggest(setting: Setting) -> Iterator[Config]:
         (128, 256),
         (256, 64),
     )
-    for (tile_m, tile_n), layout in itertools.product(tiles, common.depth_layouts(setting.problem)):
+    for (tile_m, tile_n), layout in itertools.product(tiles, common.k_layouts(setting.problem)):
         boxes = 2 if tile_m + tile_n <= 128 else 1
         base: Config = {"tile_m": tile_m, "tile_n": tile_n, "swizzle": 128, "boxes": boxes, "depth_layout": layout}
         base = {**base, "group_rows": 128 if tile_n <= 64 else 64, "band": 8, "prefetch": 2, "overlap": "start"}
         base = {**base, "spread_rows": True}
-        stage_kib = boxes * (min(tile_m, setting.problem.m) + tile_n) / 8
+        stage_kib = boxes * (min(tile_m, highest(setting.problem.m)) + tile_n) / 8
         for multicast in ("none", "a", "b"):
             for kib in (80, 200):  # room for two blocks on a compute unit, or one
                 yield {**base, "multicast": multicast, "stages": int(kib / stage_kib)}
@@ -139,4 +159,8 @@ def suggest(setting: Setting) -> Iterator[Config]:
             yield {**patched, "persistent": True, "stages": 4, "keep_weights": True}
 
 
-WGMMA = Core("wgmma", lambda setting: setting.device.has_wgmma and setting.suits_tensor_cores, stages, suggest)
+def _applies(setting: Setting) -> bool:
+    return setting.device.has_wgmma and setting.suits_tensor_cores and not isinstance(setting.problem.b, Coded)
+
+
+WGMMA = Core("wgmma", _applies, stages, suggest)

@@ -9,14 +9,19 @@ from functools import lru_cache
 from autotune.codegen.plan import Plan, Stage
 from autotune.codegen.profile import Illegal
 from autotune.language.expr import External, in_order
-from autotune.language.task import Task
+from autotune.operators.attention import ATTENTION
+from autotune.operators.products import PRODUCTS
+from autotune.operators.quantize import QUANTIZE
+from autotune.operators.task import Task
 from autotune.schedule.knobs import Config, Knobs, closest_to
 from autotune.schedule.registry import Schedule
-from autotune.schedule.sketch.draft import Draft, Part, Rule
+from autotune.schedule.sketch.attention.rules import fuse_attention
+from autotune.schedule.sketch.draft import FUSED, Draft, Part, Rule
+from autotune.schedule.sketch.forms import contraction_in
 from autotune.schedule.sketch.placements import PLACEMENTS
 from autotune.schedule.sketch.rewrites import REWRITES
 from autotune.spec.device import DeviceInfo
-from autotune.spec.errors import AutotuneError, suggestion
+from autotune.spec.errors import AutotuneError, suggestion, walking_a_definition
 
 _MOST_SKETCHES = 16
 _MOST_STEPS = 500
@@ -48,7 +53,7 @@ def finished_drafts(start: Draft) -> Iterator[Draft]:
     drafts = [start]
     while drafts:
         draft = drafts.pop()
-        if len(draft.trace) > _MOST_STEPS:
+        if len(draft.trace) > _MOST_STEPS + 4 * len(start.pending):
             raise AutotuneError(f"the sketch rules do not come to an end; the last was {draft.trace[-1]}")
         if not draft.pending:
             yield draft
@@ -58,14 +63,45 @@ def finished_drafts(start: Draft) -> Iterator[Draft]:
 
 
 @lru_cache(maxsize=256)
+@walking_a_definition()
 def sketches(task: Task, device: DeviceInfo) -> tuple[Schedule, ...]:
     if any(isinstance(tensor.body, External) for tensor in in_order(task.definition.outputs)):
         return ()
-    drafts = itertools.islice(finished_drafts(Draft.of(task.definition, device)), _MOST_SKETCHES)
-    return tuple({schedule.name: schedule for schedule in (_schedule(task, draft) for draft in drafts)}.values())
+    if task.op in PRODUCTS and task.values.get("weight_dtype"):  # the rules would keep a decoded copy of the weight
+        return ()
+    start = Draft.of(task.definition, device)
+    if task.op == QUANTIZE.name:  # it is always one kernel
+        whole = finished_drafts(replace(start, fuses_statistics=True))
+        return tuple(schedule_of(task, draft) for draft in whole if len(draft.parts) == 1)
+    attending = with_attention_fused(start)
+    if attending and task.op == ATTENTION.name:  # its templates are the same kernels
+        return ()
+    drafts = list(itertools.islice(finished_drafts(start), _MOST_SKETCHES))
+    # Logs name the sketches above, so the others come after them and have limits of their own.
+    if any(contraction_in(part.tensor) for draft in drafts for part in draft.parts[:-1]):
+        drafts += _fused(replace(start, fuses_outputs=True))
+    if len(task.definition.outputs) > 1:
+        fused = _fused(replace(start, fuses_statistics=True))
+        drafts += [draft for draft in fused if len(draft.parts) == min(len(each.parts) for each in fused)]
+    schedules = [replace(schedule_of(task, draft), may_be_default=not attending) for draft in drafts]
+    if attending:
+        schedules += (schedule_of(task, each) for each in itertools.islice(finished_drafts(attending), _MOST_SKETCHES))
+    return tuple({schedule.name: schedule for schedule in schedules}.values())
 
 
-def _schedule(task: Task, draft: Draft) -> Schedule:
+def _fused(start: Draft) -> list[Draft]:
+    drafts = itertools.islice(finished_drafts(start), _MOST_SKETCHES)
+    return [draft for draft in drafts if any(part.kind.endswith(FUSED) for part in draft.parts)]
+
+
+def with_attention_fused(start: Draft) -> Draft | None:
+    draft = start
+    while found := _applied(fuse_attention, draft):
+        [draft] = found
+    return None if draft is start else draft
+
+
+def schedule_of(task: Task, draft: Draft) -> Schedule:
     """Knobs and the name's parts carry their tensor's name, but for the last tensor's."""
     prefixes = {part: "" if part is draft.parts[-1] else f"{part.tensor.label}." for part in draft.parts}
 

@@ -1,13 +1,16 @@
 """A sketch in the making."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from autotune.codegen.plan import Stage
 from autotune.language.definition import Definition
 from autotune.language.expr import Access, Expr, Tensor, accesses, in_order
 from autotune.schedule.knobs import Config, Knobs
 from autotune.spec.device import DeviceInfo
+
+FUSED = ".fused"  # ends the kind of a part that computes several tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +33,8 @@ class Draft:
     parts: tuple[Part, ...] = ()
     marks: frozenset[tuple[str, str]] = frozenset()  # (a decision, the tensor that it is about)
     trace: tuple[str, ...] = ()
+    fuses_outputs: bool = False  # whether a contraction's kernel also computes all its element-wise readers
+    fuses_statistics: bool = False  # whether a row stays in one kernel, which also writes its statistics
 
     @staticmethod
     def of(definition: Definition, device: DeviceInfo) -> "Draft":
@@ -42,10 +47,15 @@ class Draft:
         return (decision, tensor.name) in self.marks
 
     def readers(self, tensor: Tensor) -> dict[Tensor, list[Access]]:
-        reads = {
-            each: [read for read in accesses(body_of(each)) if read.tensor.name == tensor.name] for each in self.pending
-        }
-        return {reader: own for reader, own in reads.items() if own}
+        return self._reads.get(tensor.name, {})
+
+    @cached_property
+    def _reads(self) -> dict[str, dict[Tensor, list[Access]]]:
+        found: dict[str, dict[Tensor, list[Access]]] = {}
+        for reader in self.pending:
+            for read in accesses(body_of(reader)):
+                found.setdefault(read.tensor.name, {}).setdefault(reader, []).append(read)
+        return found
 
     def fresh_name(self, tensor: Tensor, word: str) -> str:
         taken = {each.name for each in (*self.pending, *(part.tensor for part in self.parts))}
@@ -62,8 +72,10 @@ class Draft:
             self, pending=tuple(new for old in self.pending for new in (others if old is tensor else (old,)))
         )
 
-    def placing(self, part: Part) -> "Draft":
-        return replace(self, pending=self.pending[1:], parts=(*self.parts, part))
+    def placing(self, part: Part, others: Collection[str] = ()) -> "Draft":
+        """The part computes the next tensor, and those that `others` names."""
+        pending = tuple(tensor for tensor in self.pending[1:] if tensor.name not in others)
+        return replace(self, pending=pending, parts=(*self.parts, part))
 
 
 Rule = Callable[[Draft], Iterable[Draft]]  # nothing where it does not apply; several drafts for a choice

@@ -3,11 +3,27 @@
 import math
 from typing import NamedTuple
 
-from autotune.language.expr import Access, Axis, Call, Const, Expr, Reduce, Tensor, operands, reductions, volume
+from autotune.language.expr import (
+    Access,
+    Axis,
+    Call,
+    Const,
+    Expr,
+    Reduce,
+    Tensor,
+    as_float,
+    call,
+    operands,
+    reductions,
+    substitute,
+    volume,
+)
 from autotune.language.linear import linear_indices
 from autotune.language.tables import table_factor
+from autotune.schedule.sketch.draft import body_of
+from autotune.spec.dtypes import FLOAT8S, FLOATS
 
-_COSTLY = ("exp", "log", "tanh", "erf", "sin", "cos", "pow")
+_COSTLY = ("exp", "log", "tanh", "erf", "sin", "cos", "pow", "expm1", "log1p", "normal_cdf")
 
 
 class Product(NamedTuple):
@@ -38,29 +54,62 @@ def is_costly(expr: Expr) -> bool:
 
 def is_operand(expr: Expr) -> bool:
     """Whether a core's loader can read it as it is."""
-    return isinstance(expr, Access) and expr.tensor.table is None and linear_indices(expr) is not None
+    is_stored = isinstance(expr, Access) and expr.tensor.table is None and linear_indices(expr) is not None
+    return is_stored and expr.dtype in FLOATS
 
 
 def stored_type(value: Expr) -> str:
-    """The narrowest that loses nothing, since a 16-bit operand can use tensor cores."""
+    """The narrowest that loses nothing."""
     match value:
-        case Access(tensor):
-            return tensor.dtype
-        case Call("where", (_, inner, Const(0))):
+        case Call("where", (_, inner, Const(0))) if inner.dtype.is_float:
             return stored_type(inner)
-        case Call(op) if op.startswith("as_"):
-            return op.removeprefix("as_")
-    return "float32"
+    return value.dtype
+
+
+def as_stored(value: Expr, dtype: str) -> Expr:
+    """What a read of it would give, had it been stored as `dtype`."""
+    if value.dtype.is_float:
+        is_exact = dtype in ("float32", stored_type(value))
+    else:  # as an index it would not wrap around, and would be taken for one that stays in its tensor
+        is_exact = dtype == value.dtype and not value.is_index
+    return value if is_exact else call(f"as_{dtype}", value)
+
+
+def as_tensor(name: str, expr: Expr, axes: tuple[Axis, ...], dtype: str | None = None) -> tuple[Tensor, Access]:
+    """`expr` stored over `axes`, and the read that takes its place."""
+    own = tuple(Axis(axis.extent, f"i{position}") for position, axis in enumerate(axes)) or (Axis(1, "i0"),)
+    tensor = Tensor(
+        name,
+        tuple(a.extent for a in own),
+        dtype or expr.dtype,
+        own,
+        substitute(expr, dict(zip(axes, own, strict=False))),
+    )
+    return tensor, tensor[axes]
+
+
+def element(producer: Tensor, read: Access) -> Expr:
+    value = substitute(body_of(producer), dict(zip(producer.axes, read.indices, strict=True)))
+    return as_stored(value, producer.dtype)
+
+
+def operand_type(value: Expr, other: Expr) -> str:
+    """That a factor is stored as for a core. Two 16-bit operands can use tensor cores, and hold any byte's value."""
+    own, others = stored_type(value), stored_type(other)
+    if own in ("int8", "uint8", *FLOAT8S):
+        return others if others in FLOATS else "float16" if others in FLOAT8S else "float32"
+    return own if own in FLOATS else "float32"
 
 
 def product_of(factors: list[Expr]) -> Expr:
-    return math.prod(factors[1:], start=factors[0])
+    """In float32, whichever of them come first."""
+    return math.prod(factors[1:], start=as_float(factors[0])) if len(factors) > 1 else factors[0]
 
 
 def contraction_in(tensor: Tensor) -> Product | None:
-    """Its one sum, if that has two sides and at least one is reused along an axis of the other."""
+    """Its one sum of floats, if that has two sides and at least one is reused along an axis of the other."""
     nodes = reductions(tensor.body)
-    if len(nodes) != 1 or nodes[0].op != "add" or table_factor(nodes[0]):
+    if len(nodes) != 1 or nodes[0].op != "add" or not nodes[0].dtype.is_float or table_factor(nodes[0]):
         return None
     [node], depth = nodes, set(nodes[0].axes)
     factors = operands(node.body, "mul")

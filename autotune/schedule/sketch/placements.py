@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from autotune.codegen.columns import Columns
-from autotune.codegen.contraction.problem import Contraction
-from autotune.codegen.map import Map, last_long_axis
+from autotune.codegen.kernels.columns import Columns
+from autotune.codegen.kernels.gemm.problem import Contraction
+from autotune.codegen.kernels.map import Map, last_long_axis
+from autotune.codegen.kernels.rows import Rows, row_shape
 from autotune.codegen.plan import Stage
-from autotune.codegen.rows import Rows, row_shape
 from autotune.language.expr import Axis, Call, Const, Reduce, Tensor, accesses, reductions, substitute, volume
 from autotune.language.linear import address, linear_indices
 from autotune.language.tables import table_factor
@@ -18,10 +18,14 @@ from autotune.schedule.cores import CORES
 from autotune.schedule.cores.common import VECTORS, Setting, block_sizes
 from autotune.schedule.knobs import Config, Knobs, covering
 from autotune.schedule.sketch import forms
-from autotune.schedule.sketch.draft import Draft, Part, Rule, body_of
+from autotune.schedule.sketch.attention.rules import attention_in, tile_attention
+from autotune.schedule.sketch.consumers import with_consumers
+from autotune.schedule.sketch.draft import FUSED, Draft, Part, Rule, body_of
+from autotune.schedule.sketch.statistics import with_statistics
 from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import SIZES
 from autotune.spec.integers import ceil_div, dense_strides
+from autotune.spec.sizes import highest, varies
 
 _NARROW = 16  # columns or rows, below which a contraction may do better as a map
 _MOST_UNROLLED = 256  # terms of a reduction
@@ -55,22 +59,37 @@ def _contraction(draft: Draft) -> Contraction | None:
 def tile_contraction(draft: Draft) -> Iterator[Draft]:
     """Tiles for blocks, threads and registers, with operands cached, on each core that the device has for it."""
     if problem := _contraction(draft):
+        names = {problem.output.name}
+        if draft.fuses_outputs and not problem.output.is_constant:
+            problem, names = with_consumers(draft, problem)
         setting = Setting(problem, draft.device, draft.definition.precision)
         cores = [core for core in CORES if core.applies(setting)]
-        chosen = {part.kind for part in draft.parts}
+        chosen = {part.kind.removesuffix(FUSED) for part in draft.parts}
         # Later contractions follow the first one's core, or the sketches would multiply.
         for core in [core for core in cores if core.name in chosen][:1] or cores:
-            part = Part(draft.pending[0], core.name, partial(core.stages, setting), partial(core.suggest, setting))
-            yield draft.placing(part).noting(f"{part.tensor.label} on the {core.name} core")
+            kind, labels = core.name + FUSED * (len(names) > 1), ", ".join(each.label for each in problem.outputs)
+            part = Part(draft.pending[0], kind, partial(core.stages, setting), partial(core.suggest, setting))
+            yield draft.placing(part, names).noting(f"{labels} on the {core.name} core")
 
 
 def reduce_across_threads(draft: Draft) -> Iterator[Draft]:
     """Shares each row's reductions among a team of threads, or among a CPU's lanes."""
-    tensor, device = draft.pending[0], draft.device
+    tensor = draft.pending[0]
     nodes = forms.loops(tensor)
     if not draft.is_marked("rows", tensor) and (not nodes or nodes[0].length < _LONGEST_WINDOW or _contraction(draft)):
         return
-    longest = row_shape(tensor).longest
+    yield draft.placing(_rows(tensor, (), draft.device)).noting(tensor.label)
+
+
+def fuse_statistics(draft: Draft) -> Iterator[Draft]:
+    """As `reduce_across_threads`, for a row's statistics that must be stored and the elements that use them."""
+    if draft.fuses_statistics and (group := with_statistics(draft)):
+        labels = ", ".join(each.label for each in (*group.statistics, group.output))
+        yield draft.placing(_rows(group.output, group.statistics, draft.device), group.names).noting(labels)
+
+
+def _rows(tensor: Tensor, statistics: tuple[Tensor, ...], device: DeviceInfo) -> Part:
+    longest = row_shape(tensor, statistics).longest
 
     def stages(knobs: Knobs) -> list[Stage]:
         vector = knobs.choice("vector", covering(VECTORS, longest))
@@ -80,14 +99,14 @@ def reduce_across_threads(draft: Draft) -> Iterator[Draft]:
             members = [1 << exponent for exponent in range(sizes[-1].bit_length())]
             team = knobs.choice("team", covering(members, ceil_div(longest, vector)))
             teams = knobs.choice("threads", [n for n in sizes if n >= team]) // team
-        return [Rows(tensor, team, teams, vector, knobs.choice("held", (False, True)))]
+        return [Rows(tensor, team, teams, vector, knobs.choice("held", (False, True)), statistics).bounded(device)]
 
     def suggest() -> Iterator[Config]:
         for team, held in itertools.product((8, 32, 64, 128, 512), (True, False)):
             shape = {"team": team, "threads": max(128, team), "held": held and not device.is_cpu}
             yield {**shape, "vector": _natural_vector(tensor, device), "overlap": "start"}
 
-    yield draft.placing(Part(tensor, "rows", stages, suggest)).noting(tensor.label)
+    return Part(tensor, "rows" + FUSED * bool(statistics), stages, suggest)
 
 
 def reduce_columns(draft: Draft) -> Iterator[Draft]:
@@ -140,7 +159,8 @@ def _source_axis(tensor: Tensor) -> int | None:
 
 def _rolled_to_leave(window: Reduce, terms: int) -> list[int]:
     """The numbers of its axes that may stay loops, if no more than `terms` are to be written out."""
-    return [count for count in range(len(window.axes) + 1) if volume(window.axes[count:]) <= terms]
+    left = (volume(window.axes[count:]) for count in range(len(window.axes) + 1))
+    return [count for count, own in enumerate(left) if not varies(own) and own <= terms]
 
 
 def _rollings(window: Reduce, elements: int, device: DeviceInfo) -> list[int]:
@@ -152,13 +172,13 @@ def _rollings(window: Reduce, elements: int, device: DeviceInfo) -> list[int]:
 def vectorise_map(draft: Draft) -> Iterator[Draft]:
     """One thread for each small tile: a vector along the innermost axis, with windows and tables unrolled."""
     tensor, device, problem = draft.pending[0], draft.device, _contraction(draft)
-    if draft.is_marked("rows", tensor) or (problem and min(problem.m, problem.n) > _NARROW):
+    if draft.is_marked("rows", tensor) or attention_in(tensor) or (problem and min(problem.m, problem.n) > _NARROW):
         return
     spans = _table_spans(tensor)
     free = [axis for axis, extent in enumerate(tensor.shape) if extent > 1 and axis not in spans]
     along = free.pop() if free else last_long_axis(tensor)
-    is_turned = _source_axis(tensor) in free
-    second = _source_axis(tensor) if is_turned else free[-1] if free and not spans else None
+    is_permuted = _source_axis(tensor) in free
+    second = _source_axis(tensor) if is_permuted else free[-1] if free and not spans else None
     window = next(iter(forms.loops(tensor)), None)
 
     def stages(knobs: Knobs) -> list[Stage]:
@@ -166,12 +186,12 @@ def vectorise_map(draft: Draft) -> Iterator[Draft]:
         tile[along], widen = knobs.choice("vector", covering(VECTORS, tensor.shape[along])), 1
         if second is not None:
             tile[second] = knobs.choice("lines", covering((1, 2, 4, 8), tensor.shape[second]))
-            if is_turned and not device.is_cpu:
+            if is_permuted and not device.is_cpu:
                 widen, patch[second] = tile[second], knobs.choice("patch", (1, 4, 16))
-                patch[along] = min(8, ceil_div(tensor.shape[along], tile[along]))
+                patch[along] = min(8, ceil_div(highest(tensor.shape[along]), tile[along]))
         threads = knobs.choice("threads", block_sizes(device, 256))
         rolled_axes = knobs.choice("rolled_axes", _rollings(window, math.prod(tile), device)) if window else 0
-        return [Map(tensor, tuple(tile), threads, tuple(patch), widen, rolled_axes, vector_along=along)]
+        return [Map(tensor, tuple(tile), threads, tuple(patch), widen, rolled_axes, vector_along=along).bounded(device)]
 
     def suggest() -> Iterator[Config]:
         natural = _natural_vector(tensor, device)
@@ -184,4 +204,11 @@ def vectorise_map(draft: Draft) -> Iterator[Draft]:
     yield draft.placing(Part(tensor, "map", stages, suggest)).noting(tensor.label)
 
 
-PLACEMENTS: list[Rule] = [tile_contraction, reduce_across_threads, reduce_columns, vectorise_map]
+PLACEMENTS: list[Rule] = [
+    fuse_statistics,
+    tile_attention,
+    tile_contraction,
+    reduce_across_threads,
+    reduce_columns,
+    vectorise_map,
+]

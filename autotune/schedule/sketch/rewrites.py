@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from autotune.codegen.lowering import IDENTITIES
+from autotune.codegen.lowering import identity
 from autotune.language.expr import (
+    POSITIONS,
     Access,
     Axis,
     Call,
@@ -14,6 +15,7 @@ from autotune.language.expr import (
     Tensor,
     accesses,
     call,
+    converted,
     operands,
     reductions,
     substitute,
@@ -22,7 +24,9 @@ from autotune.language.linear import Linear, linear, linear_indices
 from autotune.language.tables import is_short_sum, is_small_table, table_factor
 from autotune.schedule.sketch import forms
 from autotune.schedule.sketch.draft import Draft, Rule, body_of
+from autotune.spec.dtypes import FLOAT32, INT32, INT64
 from autotune.spec.integers import ceil_div
+from autotune.spec.sizes import highest, varies
 
 _SPLIT_LENGTH = 4096  # of each part of a long reduction
 
@@ -31,24 +35,9 @@ def _rewritten(tensor: Tensor, values: dict[Expr, Expr]) -> Tensor:
     return replace(tensor, body=substitute(body_of(tensor), values))
 
 
-def _as_tensor(name: str, expr: Expr, axes: tuple[Axis, ...], dtype: str = "float32") -> tuple[Tensor, Access]:
-    """`expr` stored over `axes`, and the read that takes its place."""
-    own = tuple(Axis(axis.extent, f"i{position}") for position, axis in enumerate(axes)) or (Axis(1, "i0"),)
-    tensor = Tensor(
-        name, tuple(a.extent for a in own), dtype, own, substitute(expr, dict(zip(axes, own, strict=False)))
-    )
-    return tensor, tensor[axes]
-
-
-def _element(producer: Tensor, read: Access) -> Expr:
-    value = substitute(body_of(producer), dict(zip(producer.axes, read.indices, strict=True)))
-    is_exact = producer.dtype in ("float32", forms.stored_type(value))
-    return value if is_exact else call(f"as_{producer.dtype}", value)
-
-
 def _inlined(draft: Draft, producer: Tensor) -> Draft:
     for reader, reads in draft.readers(producer).items():
-        elements = {read.indices: _element(producer, read) for read in reads}  # equal reads share one value
+        elements = {read.indices: forms.element(producer, read) for read in reads}  # equal reads share one value
         draft = draft.replacing(reader, _rewritten(reader, {read: elements[read.indices] for read in reads}))
     return draft.replacing(producer)
 
@@ -57,9 +46,35 @@ def _movable(draft: Draft) -> Iterator[tuple[Tensor, dict[Tensor, list[Access]]]
     """The tensors that need not be stored, with their reads."""
     for tensor in draft.pending:
         readers = draft.readers(tensor)
-        is_padded = any(read.is_padding for reads in readers.values() for read in reads)
-        if not (draft.is_output(tensor) or draft.is_marked("stored", tensor) or is_padded):
+        reads_zeros = any(read.is_padding or read.data_indices for reads in readers.values() for read in reads)
+        if not (draft.is_output(tensor) or draft.is_marked("stored", tensor) or reads_zeros):
             yield tensor, readers
+
+
+def rank_positions(draft: Draft) -> Iterator[Draft]:
+    """Writes an argmax or argmin with plain extrema, which every kernel can share among threads."""
+    for tensor in draft.pending:
+        for node in reductions(tensor.body):
+            if node.op in POSITIONS:
+                yield draft.replacing(tensor, _rewritten(tensor, {node: _position(node)})).noting(f"in {tensor.label}")
+                return
+
+
+def _position(node: Reduce) -> Expr:
+    """The largest int64 that has a value's rank in its upper half, and in the lower how early the value comes."""
+    [axis], rank = node.axes, node.body
+    if rank.dtype.is_float:  # both zeros rank the same, and a NaN above all
+        bits = call("bits", rank if node.op == "argmax" else -rank)
+        ordered = call("where", bits < 0, INT32.limits[0] - bits, bits)
+        rank = call("where", call("equal", rank, rank), ordered, INT32.limits[1])
+    elif node.op == "argmin":
+        rank = -1 - rank
+    last, half = axis.extent - 1, 1 << 32
+    if rank.dtype != INT64 and last < half:
+        return last - Reduce(converted(rank, INT64) * half + (last - axis), node.axes, "maximum") % half
+    other = replace(axis)  # with no room for both, the best rank is found first
+    best = Reduce(substitute(rank, {axis: other}), (other,), "maximum")
+    return converted(Reduce(call("where", call("equal", rank, best), axis, last), node.axes, "minimum"), INT64)
 
 
 def fold_tables(draft: Draft) -> Iterator[Draft]:
@@ -102,7 +117,10 @@ def pad_by_predicate(draft: Draft) -> Iterator[Draft]:
             match node:
                 case Call("where", (condition, Access() as read, Const(0))) if read.tensor.table is None:
                     if all(_holds_inside(part, read) for part in operands(condition, "and")):
-                        padded = _rewritten(tensor, {node: replace(read, is_padding=True)})
+                        value: Expr = replace(read, is_padding=True)
+                        if not read.dtype.is_float:
+                            value = converted(value, node.dtype)
+                        padded = _rewritten(tensor, {node: value})
                         yield draft.replacing(tensor, padded).noting(f"{read.tensor.label} in {tensor.label}")
                         return
 
@@ -116,7 +134,7 @@ def hoist_reduction(draft: Draft) -> Iterator[Draft]:
             if not is_alone or not forms.long_axes(tensor.axes) <= set(nodes[0].free_axes):
                 free = nodes[0].free_axes
                 axes = (*(a for a in tensor.axes if a in free), *(a for a in free if a not in tensor.axes))
-                hoisted, read = _as_tensor(draft.fresh_name(tensor, "reduced"), nodes[0], axes)
+                hoisted, read = forms.as_tensor(draft.fresh_name(tensor, "reduced"), nodes[0], axes)
                 yield draft.replacing(tensor, hoisted, _rewritten(tensor, {nodes[0]: read})).noting(hoisted.label)
                 return
 
@@ -141,7 +159,7 @@ def keep_operands(draft: Draft) -> Iterator[Draft]:
         for reader, reads in readers.items():
             product = forms.contraction_in(reader)
             for read in (read for read in reads if product and read in (product.left, product.right)):
-                if not forms.is_operand(_element(tensor, read)):
+                if not forms.is_operand(forms.element(tensor, read)):
                     draft = draft.marking("stored", tensor)
                     yield draft.noting(f"{tensor.label} for {reader.label}")
                     return
@@ -167,10 +185,12 @@ def isolate_operands(draft: Draft) -> Iterator[Draft]:
         product = None if draft.is_marked("rows", tensor) else forms.contraction_in(tensor)
         if product and (product.outside or not (forms.is_operand(product.left) and forms.is_operand(product.right))):
             stored, sides = [], []
-            for word, side in (("left", product.left), ("right", product.right)):
+            for word, side, other in (("left", product.left, product.right), ("right", product.right, product.left)):
                 if not forms.is_operand(side):
                     axes = tuple(axis for axis in tensor.axes + product.node.axes if axis in side.free_axes)
-                    operand, side = _as_tensor(draft.fresh_name(tensor, word), side, axes, forms.stored_type(side))
+                    operand, side = forms.as_tensor(
+                        draft.fresh_name(tensor, word), side, axes, forms.operand_type(side, other)
+                    )
                     stored.append(operand)
                     draft = draft.marking("stored", operand)
                 sides.append(side)
@@ -188,22 +208,25 @@ def split_k(draft: Draft) -> Iterator[Draft]:
         if (
             len(nodes) != 1
             or forms.contraction_in(tensor)
+            or draft.fuses_statistics
             or draft.is_marked("whole", tensor)
             or draft.is_marked("rows", tensor)
         ):
             continue
         [node] = nodes
         longest = max(node.axes, key=lambda axis: axis.extent)
-        parts = min(node.length // _SPLIT_LENGTH, longest.extent, 4 * draft.device.compute_units // tensor.size)
+        room = 4 * draft.device.compute_units // highest(tensor.size)
+        parts = min(highest(node.length) // _SPLIT_LENGTH, highest(longest.extent), room)
         if parts >= 4:
             within = Axis(ceil_div(longest.extent, parts))
-            part = Axis(ceil_div(longest.extent, within.extent))
+            part = Axis(parts if varies(within.extent) else ceil_div(longest.extent, within.extent))
             position = part * within.extent + within
             value = substitute(node.body, {longest: position})
-            if longest.extent % within.extent:
-                value = call("where", position < longest.extent, value, IDENTITIES[node.op])
+            if longest.extent != part.extent * within.extent:
+                value = call("where", position < longest.extent, value, identity(node).value)
+                value = value if node.dtype == FLOAT32 else converted(value, node.dtype)
             inner = Reduce(value, tuple(within if axis is longest else axis for axis in node.axes), node.op)
-            partial, read = _as_tensor(draft.fresh_name(tensor, "parts"), inner, (*node.free_axes, part))
+            partial, read = forms.as_tensor(draft.fresh_name(tensor, "parts"), inner, (*node.free_axes, part))
             draft = draft.marking("whole", tensor).marking("whole", partial).marking("stored", partial)
             yield draft.replacing(tensor, partial, _rewritten(tensor, {node: Reduce(read, (part,), node.op)})).noting(
                 tensor.label
@@ -212,7 +235,7 @@ def split_k(draft: Draft) -> Iterator[Draft]:
 
 
 def fuse_consumer(draft: Draft) -> Iterator[Draft]:
-    """Makes a reduction's only reader its tail, or joins two transforms, where nothing is computed twice."""
+    """Makes a reduction's only reader its epilogue, or joins two transforms, where nothing is computed twice."""
     for tensor, readers in _movable(draft):
         if len(readers) != 1 or draft.is_marked("rows", tensor):
             continue
@@ -256,6 +279,7 @@ def fuse_rows(draft: Draft) -> Iterator[Draft]:
 
 
 REWRITES: list[Rule] = [
+    rank_positions,
     fold_tables,
     pad_by_predicate,
     hoist_reduction,

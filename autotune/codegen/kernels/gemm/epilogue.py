@@ -1,0 +1,82 @@
+"""The epilogue: computes a contraction's outputs from finished accumulators, whichever core made them."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from autotune.codegen import ir
+from autotune.codegen.builder import Builder
+from autotune.codegen.kernels.gemm.problem import Contraction
+from autotune.codegen.lowering import Lowering, Point, lane_index, lower_index, spread
+from autotune.codegen.tiles.registers import Fragment
+from autotune.codegen.tiles.scheduler import Tile
+from autotune.language.expr import Axis, Expr, Tensor
+from autotune.spec.dtypes import FLOATS
+from autotune.spec.index import ALWAYS, Guard, Index, as_index
+
+
+class Epilogue:
+    """Rows and columns are the outputs', and may lie outside them."""
+
+    def __init__(
+        self, b: Builder, problem: Contraction, tile: Tile, row_point: Callable[[Index, Sequence[Axis]], Point] = spread
+    ) -> None:
+        self._b, self._problem, self._row_point = b, problem, row_point
+        # An axis that the product lacks counts the splits, or has one element.
+        self._site = {a: tile.split if a.extent > 1 else as_index(0) for each in problem.outputs for a in each.axes}
+        self._site |= spread(tile.batch, problem.a.batch_axes)
+        once = Lowering(b)  # the compiler would repeat them after every store
+        self._uniform = {term: once.values(term, [{}])[0] for term in problem.uniform_terms}
+
+    def point(self, row: Index, column: Index, lanes: int = 1) -> Point:
+        rows, columns = self._problem.a.axes, self._problem.column_axes
+        point = self._site | self._row_point(row, rows) | spread(column + lane_index(lanes), columns)
+        return point | {axis: lower_index(place, point) for axis, place in self._problem.places}
+
+    def finish_one(self, row: Index, column: Index, accumulators: ir.Value, *row_sums: ir.Value) -> None:
+        """`column` is the product's."""
+        fold = self._problem.fold
+        value = self._compute(row, column // fold, accumulators, *row_sums)
+        self._store(row, column // fold, ir.splat(value, accumulators.type.lanes // fold))
+
+    def finish(self, fragments: Callable[[], Iterator[Fragment]], in_place: bool) -> None:
+        """With results held `in_place` of the accumulators, all loads come before the first output's stores.
+
+        The compiler would not order them so itself, since the output may be the residual.
+        """
+        problem = self._problem
+        if not in_place or problem.output.dtype not in FLOATS or problem.accumulator != "float32" or problem.pair:
+            for each in fragments():
+                self.finish_one(each.row, each.column, each.value)
+            return
+        for each in fragments():
+            each.assign(self._b, ir.cast(self._compute(each.row, each.column, each.value), "float32"))
+        for each in fragments():
+            self._store(each.row, each.column, each.value)
+
+    def _compute(self, row: Index, column: Index, accumulators: ir.Value, *row_sums: ir.Value) -> ir.Value:
+        """Returns the first output, and writes the others."""
+        problem, lanes = self._problem, accumulators.type.lanes // self._problem.fold
+        sums = ir.cast(accumulators, problem.accumulator)
+        given = {problem.sum: sums, **self._uniform, **self._fetched(row, column)}
+        given |= zip(problem.row_sums, row_sums, strict=True)
+        for half, node in enumerate(problem.pair):
+            given[node] = ir.join([ir.lane(sums, 2 * i + half) for i in range(lanes)])
+        lowering, point = Lowering(self._b, lanes, given=given), self.point(row, column, lanes)
+        first, *others = [lowering.values(each.body, [point])[0] for each in problem.outputs if each.body]
+        for output, value in zip(problem.outputs[1:], others, strict=True):
+            self._write(output, row, column, ir.splat(value, lanes))
+        return first
+
+    def _write(self, output: Tensor, row: Index, column: Index, value: ir.Value) -> None:
+        lanes = value.type.lanes
+        with self._b.when(self._owns(row)):
+            Lowering(self._b, lanes).write(output[output.axes], self.point(row, column, lanes), value)
+
+    def _store(self, row: Index, column: Index, value: ir.Value) -> None:
+        self._write(self._problem.output, row, column, value)
+
+    def _fetched(self, row: Index, column: Index) -> dict[Expr, ir.Value]:
+        """The reads that the core has made itself."""
+        return {}
+
+    def _owns(self, row: Index) -> Guard:
+        return ALWAYS

@@ -1,0 +1,177 @@
+"""The core for few rows: both operands stream along k, which threads and lanes share out."""
+
+from dataclasses import dataclass
+
+from autotune.codegen import ir
+from autotune.codegen.builder import Builder
+from autotune.codegen.kernels.gemm.epilogue import Epilogue
+from autotune.codegen.kernels.gemm.problem import Contraction
+from autotune.codegen.long_sums import summing_loop
+from autotune.codegen.lowering import Lowering, Point, lane_index, locate
+from autotune.codegen.profile import Profile, require
+from autotune.codegen.targets import ptx_hopper
+from autotune.codegen.tiles.block_reduce import BlockReduction, across_lanes, shared_parts
+from autotune.codegen.tiles.codes import RUN_WORDS, Coded, per_word
+from autotune.codegen.tiles.operand import Operand
+from autotune.codegen.tiles.scheduler import Tile, TileOrder
+from autotune.language.expr import Tensor
+from autotune.spec.device import DeviceInfo
+from autotune.spec.index import Index, below, minimum
+from autotune.spec.integers import ceil_div
+from autotune.spec.sizes import smaller
+
+
+def run_of(operand: Operand, vector: int) -> int:
+    """A thread's share of a step. Codes are read a run of words at a time."""
+    return per_word(operand.code_type) * RUN_WORDS if isinstance(operand, Coded) else vector
+
+
+@dataclass(frozen=True)
+class SmallBatch:
+    problem: Contraction
+    rows: int  # for a thread
+    columns: int
+    tile_k: int  # threads that share a sum
+    teams: int  # of `tile_k` threads in a block, each with its own columns
+    vector: int
+    unroll: int
+    splits: int
+    prefetch: int = 0  # steps of b fetched into L2 while the kernel ahead still runs
+
+    @property
+    def output(self) -> Tensor:
+        return self.problem.output
+
+    @property
+    def _order(self) -> TileOrder:
+        all_rows = ceil_div(self.problem.m, self.rows)  # neighbouring blocks share b, the larger operand
+        return TileOrder.of(self.problem.extents, self.rows, self.columns * self.teams, self.splits, band=all_rows)
+
+    @property
+    def _width(self) -> int:
+        """A thread's accumulators for each row. Every team adds up the row's own sums for itself."""
+        return self.columns + len(self.problem.row_sums)
+
+    @property
+    def _run(self) -> int:
+        return run_of(self.problem.b, self.vector)
+
+    @property
+    def _steps(self) -> int:
+        return ceil_div(self.problem.k, self.tile_k * self._run * self.splits)
+
+    def profile(self, device: DeviceInfo) -> Profile:
+        p, order = self.problem, self._order
+        threads, outputs = self.tile_k * self.teams, self.rows * self._width
+        require(self.columns >= p.fold, "a thread with half a pair")
+        require(self.splits == 1 or not p.row_sums, "a split with only part of a row's sums")
+        require(device.kind != "cuda" or threads % 32 == 0, "a block of part of a warp")
+        steps, parts = self._steps, shared_parts(device, self.tile_k)
+        require((self.splits - 1) * steps * self.tile_k * self._run < p.k, "a split with no work")
+        run = self.vector if device.is_cpu else min(self.vector, p.a.run, p.b.run)
+        loads = (self.rows + self.columns) * self.vector / run
+        if device.is_cpu:
+            registers = (outputs + min(self.rows, self.columns) + 1) * ceil_div(self.vector, device.vector_lanes)
+            require(registers <= 32, "too many vector registers")
+            cycles = steps * max(4, outputs / 2, loads) * ceil_div(self.vector, device.vector_lanes) + outputs * 30
+        else:
+            in_flight = int(self.columns * self._run * self.unroll * p.b.bytes_per_element) // 4
+            registers = 24 + outputs + self.columns * self.vector + in_flight
+            work = max(outputs * self.vector * 1.2, loads * run * p.b.size * 1.5)
+            work = (work + 3.6 * self.columns * self.vector * isinstance(p.b, Coded)) * self._run / self.vector
+            cycles = (steps * work + outputs * 25) * threads / 128 + parts * 4
+        return Profile(
+            blocks=order.tiles,
+            threads=threads,
+            shared_bytes=4 * outputs * self.teams * parts if self.tile_k > 1 else 0,
+            registers=registers,
+            math_cycles=cycles,
+            cache_bytes=p.k
+            / self.splits
+            * (p.b.bytes_per_element * self.columns * self.teams + p.a.size * self.rows / 2),
+            memory_bytes=p.memory_bytes,
+            round_trips=ceil_div(steps, self.unroll) + 1,
+            useful=p.useful(order.tiles, self.rows, self.columns * self.teams, steps * self.tile_k * self._run),
+            access_bytes=run * p.b.size,
+        )
+
+    def emit(self, device: DeviceInfo, overlap: str | None) -> Builder:
+        p, order = self.problem, self._order
+        b = Builder("contraction_reduction", device, order.tiles, self.tile_k * self.teams, overlap)
+        tile = order.tile(b, b.block)
+        team, member = b.index("team", b.thread // self.tile_k), b.index("member", b.thread % self.tile_k)
+        # A CPU keeps an accumulator in each lane; a GPU thread has no lanes, and chains its multiply-adds.
+        sum_lanes = self.vector if device.is_cpu else 1
+        accumulators = b.registers("acc", ir.Type(p.accumulator, sum_lanes), self.rows * self._width, zeroed=True)
+        stride = self.tile_k * self._run
+        first = tile.split * self._steps * stride + member * self._run
+        if self.prefetch:
+            with b.loop("step", smaller(self._steps, self.prefetch), unroll=1) as step:
+                self._prefetch(b, tile, team, first + step * stride)
+        b.await_inputs()
+        whole = self._steps if self.splits > 1 else p.k // stride  # unsplit, only a last step needs checks
+        if whole:
+            with summing_loop(b, "step", whole, self.unroll, accumulators, self._run // sum_lanes) as step:
+                self._step(b, tile, team, first + step * stride, accumulators)
+        if whole != self._steps:
+            self._step(b, tile, team, first + whole * stride, accumulators)
+        b.release_next_kernel("end")
+        self._combine(b, tile, team, member, accumulators)
+        return b
+
+    def _column(self, tile: Tile, team: Index, j: Index) -> Index:
+        return (tile.column * self.teams + team) * self.columns + j
+
+    def _prefetch(self, b: Builder, tile: Tile, team: Index, k: Index) -> None:
+        """L2 is coherent, so this is safe even if the kernel ahead is still writing b."""
+        weights = self.problem.b
+        for j in b.unrolled("j", self.columns):
+            column = minimum(self._column(tile, team, j), weights.extent - 1)
+            offset, is_inside = locate(weights.access, weights.point(tile.batch, column, k))
+            with b.when(is_inside & below(k, weights.k)):
+                b.emit(ptx_hopper.PREFETCH_LINE(b.memory(weights.tensor).pointer(offset)))
+
+    def _step(self, b: Builder, tile: Tile, team: Index, k: Index, accumulators: ir.Memory) -> None:
+        for piece in b.unrolled("piece", self._run // self.vector):
+            self._multiply(b, tile, team, k + piece * self.vector, accumulators)
+
+    def _multiply(self, b: Builder, tile: Tile, team: Index, k: Index, accumulators: ir.Memory) -> None:
+        p, (dtype, lanes) = self.problem, accumulators.element
+        k += lane_index(self.vector)
+
+        def point(operand: Operand, position: Index) -> Point:
+            return operand.point(tile.batch, minimum(position, operand.extent - 1), k)
+
+        def read(operand: Operand, position: Index) -> ir.Value:
+            value = operand.read(Lowering(b, self.vector), point(operand, position), dtype, below(k, p.k))
+            return ir.splat(value, self.vector)
+
+        def add(total: ir.Load, *factors: ir.Value) -> None:
+            for first in range(0, self.vector, lanes):
+                b.assign(total, ir.apply("fma", *(ir.lanes(each, first, lanes) for each in factors), total))
+
+        right = b.registers("right", ir.Type(dtype, self.vector), self.columns)
+        for j in b.unrolled("j", self.columns):
+            b.assign(right[j], read(p.b, self._column(tile, team, j)))
+        for i in b.unrolled("i", self.rows):
+            left = b.let("left", read(p.a, row := tile.row * self.rows + i))
+            for j in b.unrolled("j", self.columns):
+                add(accumulators[i * self._width + j], left, right[j])
+            for place, node in enumerate(p.row_sums, self.columns):
+                lowering = Lowering(b, self.vector)
+                factors = (lowering.values(each, [point(p.a, row)], dtype)[0] for each in node.body.children)
+                add(accumulators[i * self._width + place], *(ir.splat(each, self.vector) for each in factors))
+
+    def _combine(self, b: Builder, tile: Tile, team: Index, member: Index, accumulators: ir.Memory) -> None:
+        p, own, width = self.problem, self._width, self.columns * self.teams
+        epilogue, zero, pitch = Epilogue(b, p, tile), ir.Literal(0, ir.Type(p.accumulator)), own * self.teams
+        reduction = BlockReduction(b, "add", zero, self.rows * pitch, self.tile_k, dealt=True)
+        for i in b.unrolled("i", self.rows * own):
+            reduction.offer(i // own * pitch + team * own + i % own, member, across_lanes("add", accumulators[i]))
+        reduction.meet()
+        for slot in b.in_turns("slot", self.rows * width // p.fold):
+            row, column = slot * p.fold // width, slot * p.fold % width
+            first = row * pitch + (column // self.columns * own + column % self.columns).recombined()
+            sums = ir.join([reduction.total(first.recombined() + half) for half in range(p.fold)])
+            row_sums = [reduction.total(row * pitch + j) for j in range(self.columns, own)]
+            epilogue.finish_one(tile.row * self.rows + row, tile.column * width + column, sums, *row_sums)

@@ -1,0 +1,101 @@
+"""The product on the pipeline of specialized warps."""
+
+from collections.abc import Callable
+
+from autotune.codegen import ir
+from autotune.codegen.builder import Builder
+from autotune.codegen.kernels.gemm.wgmma_epilogue import GroupEpilogue, Staging
+from autotune.codegen.kernels.gemm.wgmma_operands import Kept, Step, Streamed
+from autotune.codegen.kernels.gemm.wgmma_shape import WgmmaShape
+from autotune.codegen.long_sums import summing_loop
+from autotune.codegen.tiles import wgmma
+from autotune.codegen.tiles.registers import RegisterTile
+from autotune.codegen.tiles.scheduler import ClusterScheduler, Tile
+from autotune.codegen.tiles.specialized import Ring, Slot, Warps
+from autotune.spec.index import Index, as_index, below, minimum
+
+
+class WgmmaKernel:
+    def __init__(self, s: WgmmaShape, b: Builder, left: Callable[[Builder, Index], Streamed]) -> None:
+        self._s, self._b = s, b
+        self._scheduler = scheduler = ClusterScheduler(b, s.order, s.pair_m, s.pair_n)
+        self._operands = left(b, scheduler.rank), (Kept if s.keeps_b else Streamed)(b, s, "b", scheduler.rank)
+        self._ring = Ring(b, s.stages, s.layout.barriers, s.groups, s.pair_m * s.pair_n, scheduler.rounds * s.steps)
+        self._steps = b.index("steps", minimum(s.total_boxes // s.boxes - scheduler.split * s.steps, s.steps))
+        self._reuses_stages = s.persistent or s.steps > s.stages
+        self._warps = Warps(b, s.groups)
+        self._staging = Staging(b, s, self._warps)
+
+    def emit(self) -> None:
+        s, warps = self._s, self._warps
+        with warps.setting_up([operand.map for operand in self._operands], multicasts=s.pair_m * s.pair_n > 1):
+            self._ring.set_up()
+            self._staging.set_up()
+        with warps.consumers() as group:
+            self._consume(group)
+        with warps.producer():
+            self._produce()
+
+    def _produce(self) -> None:
+        b, s, ring = self._b, self._s, self._ring
+        if s.prefetch:
+            b.comment("L2 is coherent, so this is safe even if the kernel ahead is still writing these tensors.")
+            tile = self._scheduler.first()
+            with b.loop("step", minimum(self._steps, s.prefetch), unroll=1) as number:
+                self._fetch(tile, Step(number, Slot(number, as_index(0))))
+            self._staging.prefetch(tile)
+        b.await_inputs()
+        for done, tile in self._scheduler.tiles():
+            with b.loop("step", self._steps, unroll=1) as number:
+                step = Step(number, ring.slot(done * s.steps + number))
+                if self._reuses_stages:
+                    ring.await_empty(step.slot)
+                self._fetch(tile, step, ring.expect(step.slot, sum(o.arriving_bytes(step) for o in self._operands)))
+
+    def _fetch(self, tile: Tile, step: Step, full: ir.Pointer | None = None) -> None:
+        """k runs through a tap's channels first or, with patches, through the taps of some channels."""
+        b, s = self._b, self._s
+        for box in b.unrolled("box", s.boxes):
+            number = b.index("box_number", (tile.split * s.steps + step.number) * s.boxes + box, s.total_boxes)
+            if s.patched:
+                channels, tap = number // s.problem.taps, number % s.problem.taps
+            else:
+                channels, tap = number % s.boxes_per_tap, number // s.boxes_per_tap
+            for operand in self._operands:
+                operand.fetch(tile, step, box, (channels * s.box_k, tap), full)
+
+    def _consume(self, group: Index) -> None:
+        b, s = self._b, self._s
+        b.await_inputs()
+        for done, tile in self._scheduler.tiles():
+            epilogue = GroupEpilogue(b, s, self._staging, group, tile)
+            if 0 < s.chain < s.steps:
+                result = self._zeros("totals")
+                with summing_loop(b, "chain", (self._steps + s.chain - 1) // s.chain, 1, result.memory) as chain:
+                    first = chain * s.chain
+                    result.add(self._multiply(group, done, first, minimum(self._steps - first, s.chain)))
+            else:
+                result = self._multiply(group, done, as_index(0), self._steps)
+            if s.persistent:
+                self._ring.release(done * s.steps + s.steps - 1)
+            b.release_next_kernel("end")
+            epilogue.finish_tile(result, done)
+        with self._warps.leaving():
+            self._staging.drain()
+
+    def _multiply(self, group: Index, done: Index, first: Index, steps: Index) -> RegisterTile:
+        b, s, ring, (left, right) = self._b, self._s, self._ring, self._operands
+        accumulators = self._zeros("acc")
+        with b.loop("step", steps, unroll=1) as number:
+            step = Step(first + number, ring.slot(done * s.steps + first + number))
+            ring.await_full(step.slot)
+            left.multiply(accumulators, step, group * s.used_rows, right)
+            if self._reuses_stages and s.steps > 1:
+                wgmma.await_previous(b)
+                with b.when(below(0, step.number)):
+                    ring.release(step.slot.load - 1)
+        wgmma.await_all(accumulators)
+        return accumulators
+
+    def _zeros(self, name: str) -> RegisterTile:
+        return wgmma.accumulators(self._b, name, self._s.problem.a.dtype, self._s.group_rows, self._s.tile_n)

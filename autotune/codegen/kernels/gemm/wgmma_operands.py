@@ -1,0 +1,98 @@
+"""The operands of a wgmma kernel in shared memory: what a step fetches, and where the tensor cores find it."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from autotune.codegen import ir
+from autotune.codegen.builder import Builder
+from autotune.codegen.kernels.gemm.patches import SQUARE, Patches
+from autotune.codegen.kernels.gemm.wgmma_shape import WgmmaShape
+from autotune.codegen.tiles import tma, wgmma
+from autotune.codegen.tiles.registers import RegisterTile
+from autotune.codegen.tiles.scheduler import Tile
+from autotune.codegen.tiles.specialized import Slot
+from autotune.codegen.tiles.swizzled import Lines, SwizzledTile
+from autotune.spec.index import Index, as_index, below, minimum
+
+
+class Step(NamedTuple):
+    number: Index  # within the block's share of a tile's k
+    slot: Slot
+
+
+class Streamed:
+    """Has a box for each box of each stage. Blocks that share it each fetch a part of the lines for both."""
+
+    def __init__(self, b: Builder, s: WgmmaShape, side: str, rank: Index) -> None:
+        self._b, self._s, self._is_a = b, s, side == "a"
+        view = (s.patches or tma.operand_view(s.problem.a)) if self._is_a else tma.operand_view(s.problem.b)
+        assert view is not None
+        (boxes, self._lines), sharers = (s.a_boxes, s.pair_n) if self._is_a else (s.b_boxes, s.pair_m)
+        self._view, self._action = view, "multicast" if sharers > 1 else "load"
+        self._own_line = rank % sharers * (self._lines // sharers)
+        self.map = view.parameter(b, s.box_k, self._lines // sharers, is_operand=True)
+        shape, offset = (boxes, self._lines, s.box_k), 0 if self._is_a else s.layout.b_tiles
+        self._tile = SwizzledTile(b, f"{side}_tiles", view.access.tensor.dtype, shape, offset)
+
+    def arriving_bytes(self, step: Step) -> Index:
+        return as_index(self._s.boxes * self._s.swizzle * self._lines)
+
+    def lines(self, step: Step, box: Index, first: Index) -> Lines:
+        return Lines(self._tile.line(step.slot.stage * self._s.boxes + box, first))
+
+    def multiply(self, accumulators: RegisterTile, step: Step, first_row: Index, right: "Streamed") -> None:
+        """Starts a step's products, as the left operand."""
+        s, columns = self._s, partial(right.lines, step)
+        wgmma.start(accumulators, s.boxes, s.swizzle, lambda box, row: self.lines(step, box, first_row + row), columns)
+
+    def fetch(self, tile: Tile, step: Step, box: Index, at: tuple[Index, Index], full: ir.Pointer | None) -> None:
+        """`at` is the box's channel and tap. With no barrier to complete, it only goes as far as L2."""
+        for line, target in self._copies(tile, step, box):
+            action, rest = (self._action, (target, full)) if full else ("prefetch", ())
+            self._b.emit(self._view.copy(action, self.map, [at[0], line, at[1], tile.batch], *rest))
+
+    def _copies(self, tile: Tile, step: Step, box: Index) -> Iterator[tuple[Index, ir.Pointer]]:
+        first = tile.row * self._s.row_pitch if self._is_a else tile.column * self._s.tile_n
+        yield first + self._own_line, self.lines(step, box, self._own_line).first
+
+
+class Kept(Streamed):
+    """Has every box of b. They arrive with the block's first tile."""
+
+    def arriving_bytes(self, step: Step) -> Index:
+        return (1 - minimum(step.slot.load // self._s.steps, 1)) * super().arriving_bytes(step).constant
+
+    def lines(self, step: Step, box: Index, first: Index) -> Lines:
+        return Lines(self._tile.line(step.number * self._s.boxes + box, first))
+
+    def _copies(self, tile: Tile, step: Step, box: Index) -> Iterator[tuple[Index, ir.Pointer]]:
+        with self._b.when(below(step.slot.load, self._s.steps)):
+            yield from super()._copies(tile, step, box)
+
+
+class Patched(Streamed):
+    """Has a patch for each square of the tile. They arrive with the first tap, and stay until after the last."""
+
+    def __init__(self, b: Builder, s: WgmmaShape, patches: Patches) -> None:
+        super().__init__(b, s, "a", as_index(0))
+        self._patches, self._squares = patches, s.tile_m // SQUARE
+
+    def arriving_bytes(self, step: Step) -> Index:
+        is_first = 1 - minimum(self._tap(step, as_index(0)), 1)
+        return is_first * (self._squares * self._lines * self._s.swizzle)
+
+    def lines(self, step: Step, box: Index, first: Index) -> Lines:
+        pixel = self._patches.first_pixel(self._tap(step, box))
+        return Lines(self._tile.line(self._box(step, first // SQUARE), pixel), self._patches.line_step)
+
+    def _copies(self, tile: Tile, step: Step, box: Index) -> Iterator[tuple[Index, ir.Pointer]]:
+        with self._b.when(below(self._tap(step, box), 1)):
+            for square in self._b.unrolled("square", self._squares):
+                yield tile.row * self._s.tile_m + square * SQUARE, self._tile.line(self._box(step, square), as_index(0))
+
+    def _tap(self, step: Step, box: Index) -> Index:
+        return step.number % self._s.steps_per_patch * self._s.boxes + box
+
+    def _box(self, step: Step, square: Index) -> Index:
+        return step.slot.load // self._s.steps_per_patch % self._s.patch_stages * self._squares + square

@@ -1,0 +1,1 @@
+"""The dialects that the IR is printed in, and the PTX instructions that they may call."""

@@ -1,0 +1,13 @@
+"""The parts that kernels are made of. None of them knows what a kernel computes.
+
+| part           | knows                                          | modules                                    |
+|----------------|------------------------------------------------|--------------------------------------------|
+| atom           | one instruction's shape, types and layout      | `atoms`                                    |
+| register tile  | which thread holds which element               | `registers`                                |
+| shared tile    | its layout, and how an `operand` fills it      | `padded`, `swizzled` with `tma`            |
+| decoding       | how quantized weights become numbers           | `codes`                                    |
+| product        | how an atom is repeated over a tile            | `fma`, `mma`, `wgmma`                      |
+| pipeline       | stages and barriers                            | `cooperative`, `specialized`               |
+| tile scheduler | which block takes which tile                   | `scheduler`                                |
+| reduction      | how partial results meet                       | `block_reduce`, `cluster_reduce`           |
+"""

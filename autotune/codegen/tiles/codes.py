@@ -1,0 +1,165 @@
+"""Decoding: a quantized weight's codes lie side by side in words, and become numbers only in registers.
+
+A code is unsigned, and stands for `(code - centre) * scale + shift`, with those two factors for each group along k.
+
+On a GPU, each four words hold a run of k in the order that tensor cores want: word `t` has the pairs at `2 * t`,
+`2 * t + 8` and so on, the firsts of the pairs in its low half and the seconds in its high half. So `ldmatrix` hands
+every thread its own elements, and one mask takes out a pair.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from autotune.codegen import ir
+from autotune.codegen.builder import Builder
+from autotune.codegen.lowering import Lowering, Point
+from autotune.codegen.targets import fields, ptx_ampere
+from autotune.codegen.tiles.atoms import OPERAND
+from autotune.codegen.tiles.operand import Operand
+from autotune.language.expr import Axis, Expr, Tensor
+from autotune.operators.quantization import FLOAT8, bits_of
+from autotune.spec.index import ALWAYS, Guard, Index, as_index, below
+
+RUN_WORDS = 4
+SLICE = 16  # of k, in one tensor-core instruction
+
+
+def per_word(code_type: str) -> int:
+    return 32 // bits_of(code_type)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Coded(Operand):
+    """Its access is to the word that holds an element."""
+
+    code_type: str
+    decoded_type: str
+    centre: int
+    position: Expr  # of the element in its word
+    factors: tuple[Expr, ...]  # its scale and its shift, or none
+    factor_tensor: Tensor | None
+    group: int
+
+    @property
+    def dtype(self) -> str:
+        return self.decoded_type
+
+    @property
+    def bytes_per_element(self) -> float:
+        return bits_of(self.code_type) / 8
+
+    @cached_property
+    def run(self) -> int:
+        return self.panel or 8
+
+    @cached_property
+    def words(self) -> Operand:
+        """Of the GPU's layout."""
+        return _whole(self.tensor)
+
+    @cached_property
+    def factor_lines(self) -> Operand | None:
+        """Likewise. A line is a group, and holds both factors of each of the weight's lines."""
+        return _whole(self.factor_tensor) if self.factor_tensor else None
+
+    @property
+    def suits_tensor_cores(self) -> bool:
+        """Whether a `FragmentDecoder` can take it."""
+        return self.size == 2 and (not self.factors or self.group % SLICE == 0)
+
+    @property
+    def stays_in_halves(self) -> bool:
+        """Whether that decodes pairs in 16-bit arithmetic."""
+        is_narrow = not self.factor_tensor or self.factor_tensor.dtype == self.dtype
+        return is_narrow and bits_of(self.code_type) == 4
+
+    @property
+    def square_cycles(self) -> float:
+        """That it takes a compute unit for one square."""
+        return 7 if self.stays_in_halves else 16 if self.code_type == FLOAT8 else 10
+
+    def read(self, lowering: Lowering, point: Point, dtype: str | None = None, guard: Guard = ALWAYS) -> ir.Value:
+        """The guard is not needed: beyond k there are finite numbers, which meet the other operand's zeros."""
+        lowering = lowering if self.panel else lowering.widened(RUN_WORDS)
+        word, position = (lowering.values(each, [point])[0] for each in (self.access, self.position))
+        factors = [lowering.values(each, [point], "float32")[0] for each in self.factors]
+        return ir.cast(self.decoded(lowering.builder, word, position, factors), dtype or self.dtype)
+
+    def decoded(self, b: Builder, word: ir.Value, position: ir.Value, factors: list[ir.Value]) -> ir.Value:
+        """In float32. A field is a code plus a power of two, which the shift takes off again."""
+        value, bias = fields.field(b.device, self.code_type, word, position)
+        bias_value = ir.Literal(-bias - self.centre)
+        if not factors:
+            return b.let("decoded", ir.apply("add", value, bias_value) if bias else value)
+        scale, shift = factors
+        return b.let("decoded", ir.apply("fma", value, scale, ir.apply("fma", bias_value, scale, shift)))
+
+
+def _whole(tensor: Tensor) -> Operand:
+    batch, line, k = map(Axis, tensor.shape)
+    return Operand(tensor[batch, line, k], (batch,), (line,), (k,))
+
+
+class FragmentDecoder:
+    """Makes a warp's operands for tensor cores from tiles of codes and factors in shared memory.
+
+    Each of its `count` squares of 16 lines is asked for a step's slices in order, from the first.
+    """
+
+    def __init__(self, b: Builder, codes: Coded, count: int) -> None:
+        self._b, self._codes, self._lane = b, codes, b.thread % 32
+        self._per_run = per_word(codes.code_type) * RUN_WORDS // SLICE  # slices
+        self._words = b.registers("words", ir.Type("uint32"), 4 * count)
+        factors = codes.factor_tensor
+        self._factors = b.registers("factors", ir.Type(factors.dtype, 2), 2 * count) if factors else None
+
+    def fragment(
+        self,
+        i: Index,
+        part: Index,
+        words_at: Callable[[Index, Index], ir.Pointer],
+        factors_at: Callable[[Index, Index], ir.Pointer],
+    ) -> ir.Value:
+        """`words_at` takes a line of the square and a word of the step, and `factors_at` a group and a line."""
+        b, lane, per_run = self._b, self._lane, self._per_run
+        with b.when(below(part % (2 * per_run), 1)):
+            loaded, source = b.registers("loaded", OPERAND, 1), words_at(lane % 16, (part // per_run + lane // 16) * 4)
+            b.emit(ptx_ampere.load_matrices(False)(loaded.pointer(), source))
+            for n in range(4):
+                b.assign(self._words[i * 4 + n], ir.lane(loaded[0], n))
+        if self._factors:
+            per_group = self._codes.group // SLICE
+            with b.when(below(part % per_group, 1)):
+                for half in range(2):
+                    memory, offset = factors_at(part // per_group, lane // 4 + 8 * half)
+                    b.assign(self._factors[i * 2 + half], memory.vector(offset, 2))
+        first_word, first_pair = i * 4 + part // per_run % 2 * 2, part % per_run * 2
+        pairs = [
+            (self._words[first_word + half], first_pair + later, self._factors[i * 2 + half] if self._factors else None)
+            for later in range(2)
+            for half in range(2)
+        ]
+        return self._in_halves(pairs) if self._codes.stays_in_halves else self._through_floats(pairs)
+
+    def _in_halves(self, pairs: list[tuple[ir.Load, Index, ir.Load | None]]) -> ir.Value:
+        decode = ptx_ampere.decode_pair(self._codes.dtype, self._codes.centre, bool(self._factors))
+        words = (
+            decode(word, at, *(ir.lane(factors, n) for n in range(2) if factors), returns=word.type)
+            for word, at, factors in pairs
+        )
+        return ir.join([self._b.let("pair", each) for each in words])
+
+    def _through_floats(self, pairs: list[tuple[ir.Load, Index, ir.Load | None]]) -> ir.Value:
+        codes, values = self._codes, []
+        for word, at, factors in pairs:
+            both = [ir.cast(ir.lane(factors, n), "float32") for n in range(2) if factors]
+            for second in (as_index(0), as_index(per_word(codes.code_type) // 2)):
+                values.append(codes.decoded(self._b, word, ir.Count(at + second, ir.Type("int32")), both))
+        return ptx_ampere.AS_WORDS(ir.cast(ir.join(values), codes.dtype), returns=OPERAND)
+
+
+def centre_of(code_type: str, has_factors: bool) -> int:
+    """A signed code is stored with half its range added. Shifts are smallest about the middle."""
+    is_centred = code_type.startswith("int") or (has_factors and code_type != FLOAT8)
+    return is_centred << bits_of(code_type) - 1

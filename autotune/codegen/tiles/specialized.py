@@ -1,0 +1,179 @@
+"""The pipeline of specialized warps: one thread issues TMA loads, and groups of four warps consume them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from autotune.codegen import ir
+from autotune.codegen.builder import Builder
+from autotune.codegen.profile import register_limit
+from autotune.codegen.targets import ptx_hopper as hopper
+from autotune.spec.index import ALWAYS, Index, IndexLike, below
+
+GROUP = 128  # threads
+_ALL_GROUPS = 1  # the name of a hardware barrier; each group's own follow it, then those of their turns
+_PRODUCER_REGISTERS = 24
+
+
+def lent_registers(groups: int) -> int:
+    """For a consumer, once the producer's group has given up its own."""
+    return (register_limit((groups + 1) * GROUP) * (groups + 1) - _PRODUCER_REGISTERS) // groups // 8 * 8
+
+
+class Barriers:
+    """In shared memory. One flips when all its arrivals, and the bytes that they announced, are in."""
+
+    def __init__(self, b: Builder, name: str, count: int, byte_offset: int) -> None:
+        self._b, self.memory = b, b.shared(name, "uint64", count, byte_offset)
+
+    def set_up(self, number: Index, arrivals: int = 1) -> None:
+        self._b.emit(hopper.INIT_BARRIER(self.memory.pointer(number), arrivals))
+
+    def expect(self, number: Index, nbytes: IndexLike) -> ir.Pointer:
+        """Returns the barrier, for the copies to complete."""
+        self._b.emit(hopper.EXPECT_BYTES(self.memory.pointer(number), nbytes))
+        return self.memory.pointer(number)
+
+    def wait(self, number: Index, earlier_flips: Index) -> None:
+        self._b.emit(hopper.AWAIT_BARRIER(self.memory.pointer(number), earlier_flips % 2))
+
+
+class Slot(NamedTuple):
+    load: Index  # counted over all of the block's
+    stage: Index
+
+
+class Ring:
+    """A stage is `full` when its bytes have arrived, and `empty` when every warp of every block is done with it."""
+
+    def __init__(
+        self, b: Builder, stages: int, byte_offset: int, groups: int, blocks: int = 1, loads: Index | None = None
+    ) -> None:
+        """If several `blocks` of the cluster get each load by multicast, it must know this one's `loads` in all."""
+        self._b, self._stages, self._groups, self._blocks, self._loads = b, stages, groups, blocks, loads
+        self._full = Barriers(b, "full", stages, byte_offset)
+        self._empty = Barriers(b, "empty", stages, byte_offset + 8 * stages)
+
+    def set_up(self) -> None:
+        for stage in self._b.unrolled("stage", self._stages):
+            self._full.set_up(stage)
+            self._empty.set_up(stage, 4 * self._groups * self._blocks)
+
+    def slot(self, load: Index) -> Slot:
+        return Slot(load, self._b.index("stage", load % self._stages))
+
+    def await_empty(self, slot: Slot) -> None:
+        self._empty.wait(slot.stage, slot.load // self._stages + 1)
+
+    def expect(self, slot: Slot, nbytes: IndexLike) -> ir.Pointer:
+        return self._full.expect(slot.stage, nbytes)
+
+    def await_full(self, slot: Slot) -> None:
+        self._full.wait(slot.stage, slot.load // self._stages)
+
+    def release(self, load: Index) -> None:
+        """Frees its stage, if a later load needs that.
+
+        An arrival that no producer waits for could reach the partner after it has exited, which is a fault.
+        """
+        b, lane, successor = self._b, self._b.thread % 32, load + self._stages
+        barrier = self._empty.memory.pointer(successor % self._stages)
+        with b.when(below(lane, self._blocks) & (ALWAYS if self._loads is None else below(successor, self._loads))):
+            b.emit(hopper.ARRIVE_AT_BLOCK(barrier, lane) if self._blocks > 1 else hopper.ARRIVE(barrier))
+
+
+class Warps:
+    """A block's roles: `groups` of consumers, then the producer's warp.
+
+    If the block has a whole group for the producer, and a multiprocessor to itself, the consumers get its registers.
+    """
+
+    def __init__(self, b: Builder, groups: int) -> None:
+        self._b, self.groups = b, groups
+        self._group = b.index_from(
+            "group", hopper.WARP_UNIFORM(b.thread // GROUP, returns=ir.Type("int32")), groups + 1
+        )
+        first = groups * GROUP if b.function.threads > groups * GROUP else 32  # with no producer, any idle thread
+        self._is_producer = below(first - 1, b.thread) & below(b.thread, first + 1)
+        self._lends = groups > 1 and b.function.threads == (groups + 1) * GROUP and b.function.resident_blocks == 1
+        self.member = b.thread % GROUP
+        self.is_leader = below(self.member, 1)
+
+    @contextmanager
+    def setting_up(self, maps: Sequence[ir.Pointer], multicasts: bool) -> Iterator[None]:
+        """Around the set-up of all barriers."""
+        b = self._b
+        with b.when(self._is_producer):
+            for tensor_map in maps:
+                b.emit(hopper.PREFETCH_MAP(tensor_map))
+        with b.when(below(b.thread, 1)):
+            yield
+            b.emit(hopper.PUBLISH_BARRIERS())
+        b.barrier()
+        if multicasts:
+            b.emit(hopper.CLUSTER_ARRIVE_RELAXED())
+            b.emit(hopper.CLUSTER_WAIT())
+
+    @contextmanager
+    def consumers(self) -> Iterator[Index]:
+        with self._b.when(below(self._group, self.groups)):
+            if self._lends:
+                self._b.emit(hopper.set_registers("inc", lent_registers(self.groups))())
+            yield self._b.index("consumer", self._group, self.groups)
+
+    @contextmanager
+    def producer(self) -> Iterator[None]:
+        """Comes straight after `consumers`."""
+        with self._b.otherwise():
+            if self._lends:
+                self._b.emit(hopper.set_registers("dec", _PRODUCER_REGISTERS)())
+            with self._b.when(self._is_producer):
+                yield
+
+    def begin_turns(self, group: Index) -> None:
+        with self._b.when(below(self.groups - 2, group)):
+            self._pass_turn(group)
+
+    @contextmanager
+    def turn(self, group: Index) -> Iterator[None]:
+        """Two or more groups go through these in order, so that one has the tensor cores while the others compute."""
+        self._b.emit(hopper.SYNC_GROUP(_ALL_GROUPS + 1 + self.groups + group, 2 * GROUP))
+        yield
+        self._pass_turn(group)
+
+    def _pass_turn(self, group: Index) -> None:
+        self._b.emit(hopper.ARRIVE_AT_GROUP(_ALL_GROUPS + 1 + self.groups + (group + 1) % self.groups, 2 * GROUP))
+
+    @contextmanager
+    def leaving(self) -> Iterator[None]:
+        """Around the consumers' last work. A block must outlive its cluster's use of its shared memory."""
+        if self._b.cluster > 1:
+            self._b.emit(hopper.CLUSTER_ARRIVE_RELAXED())
+        yield
+        if self._b.cluster > 1:
+            self._b.emit(hopper.CLUSTER_WAIT())
+
+    def sync(self, group: Index) -> None:
+        for number in range(self.groups):  # a name known only at run time would reserve all sixteen barriers
+            with self._b.when(below(number - 1, group) & below(group, number + 1)):
+                self._b.emit(hopper.SYNC_GROUP(_ALL_GROUPS + 1 + number, GROUP))
+
+    def sync_all(self) -> None:
+        self._b.emit(hopper.SYNC_GROUP(_ALL_GROUPS, GROUP * self.groups))
+
+    def publish(self, group: Index) -> None:
+        """Lets TMA and the tensor cores see what the group has written to shared memory."""
+        self._b.emit(hopper.PUBLISH_TO_TMA())
+        self.sync(group)
+
+    @contextmanager
+    def storing(self, group: Index) -> Iterator[None]:
+        """Around the TMA stores of what the group has written to shared memory."""
+        self.publish(group)
+        with self._b.when(self.is_leader):
+            yield
+            self._b.emit(hopper.COMMIT_STORES())
+
+    def await_stores(self) -> None:
+        """For a leader, until TMA has read all that it stored."""
+        self._b.emit(hopper.AWAIT_STORES_READ())

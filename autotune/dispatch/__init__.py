@@ -1,0 +1,1 @@
+"""Which config runs for a task."""

@@ -1,0 +1,226 @@
+"""The `nearest` fallback: adapts the best configs of similar workloads, and picks one without measuring.
+
+The roofline estimate alone would pick much what the default rule does. A record shows a plan that really is fast, so
+a candidate is also judged by how closely it repeats that plan: as many waves of blocks, and the same bottleneck.
+"""
+
+import itertools
+import math
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
+
+from autotune.codegen.kernels.source import source_digest
+from autotune.codegen.plan import Plan
+from autotune.codegen.profile import Illegal
+from autotune.dispatch.neighbours import Neighbour, neighbours
+from autotune.dispatch.prior import Prior, shipped_prior
+from autotune.logs.best import LogIndex, ranked
+from autotune.logs.files import Entry
+from autotune.logs.record import Record
+from autotune.operators.products import PRODUCTS
+from autotune.operators.task import Task
+from autotune.schedule.knobs import Knobs, closest_to
+from autotune.schedule.registry import Schedule, templates
+from autotune.schedule.sketch.derive import sketches
+from autotune.schedule.space import Candidate, Space
+from autotune.spec.device import DeviceInfo
+from autotune.spec.errors import NoKernelError, WorkloadError
+
+_DONORS = 8
+_REFITTED_DONORS = 4
+_SKETCH_DONORS = 2  # each one's sketches have to be derived
+_FARTHEST = 8.0
+# The knobs that fit a config to a shape, and how many options away each is tried.
+_REFITTED = {"tile_n": 2, "tile_m": 1, "split_k": 1, "spread_rows": 1, "rows": 1, "row_tiles": 1, "tile_w": 1}
+_REFITTED |= {"tile_kv": 4, "split_kv": 3, "groups": 1, "heads": 1, "resident": 1, "order": 1}
+_SHARES = ("arithmetic_share", "cache_share", "memory_share", "latency_share")
+_SAMPLED_DEFAULTS = 6  # of each schedule's suggestions
+_HOPELESS = 3  # times too slow, after two samples of a schedule
+_PRIOR_WEIGHT = 2  # against the penalties, which make up for a rougher estimate
+_DEFAULT_HANDICAP = 1.3  # the default rule picks by the estimate, and so profits from its errors
+
+
+class Adapted(NamedTuple):
+    candidate: Candidate
+    record: Record
+
+
+class _Donor(NamedTuple):
+    record: Record
+    distance: float
+    plan: Plan  # of the record, on its own workload
+    schedule: str  # that takes it here
+
+
+_Offer = tuple[Candidate, _Donor]
+
+
+def twin_of(task: Task) -> Task | None:
+    """The same workload with the other `weight` setting."""
+    if task.op not in PRODUCTS or task.values.get("weight_dtype"):
+        return None
+    text = str(task)
+    return Task.parse(text.replace(",weight=constant", "") if task.weight == "constant" else f"{text},weight=constant")
+
+
+def nearest(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
+    """None where no record is close, none is legal here, or the default config promises far more."""
+    if checked := _from_sibling(space, logs) or _from_twin(space, logs):
+        return checked
+    close = (each for each in neighbours(space.task, space.device, logs) if each.distance <= _FARTHEST)
+    if space.task.op == "attention":  # its default rule beats another shape's config, so only another card's is lent
+        close = (each for each in close if each.task == space.task)
+    count = _DONORS if space.task.op in PRODUCTS else _SKETCH_DONORS
+    donors = list(itertools.islice(filter(None, (_donor(space, each) for each in close)), count))
+    offers = [(plain, donor) for donor in donors if (plain := space.adapt(donor.schedule, donor.record.config.knobs))]
+    if not offers:
+        return None
+    prior = shipped_prior(space.device) if space.task.op in PRODUCTS else None
+    prior = prior if prior and all(prior.knows(plain.plan) for plain, _ in offers) else None
+    promising = [offer for _, offer in _by_estimate(offers, prior)[:_REFITTED_DONORS]]
+    offers += [(moved, donor) for plain, donor in promising for moved in _refitted(space, plain, donor)]
+    candidate, donor = _cheapest(_by_estimate(offers, prior), donors)
+    if _default_beats(space, candidate.plan.estimated_seconds / _DEFAULT_HANDICAP):
+        return None
+    return Adapted(candidate, donor.record)
+
+
+def _from_sibling(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
+    """Of a card with as many compute units, as an H100 is to an H200, if the config builds here unchanged."""
+    device, groups = space.device, (group for log in logs for group in log.groups(str(space.task)))
+    for entry in (entry for group in groups if not device.is_cpu for entry in ranked(group)[:1]):
+        target, config = entry.record.input.target, entry.record.config
+        is_alike = (target.kind, target.compute_units) == (device.kind, device.compute_units)
+        if is_alike and not target.is_model_of(device) and entry.record.input.definition == space.task.digest:
+            found = _first_that_builds(space, [entry])
+            if found and config.knobs.items() <= found.candidate.knobs.items():
+                return found
+    return None
+
+
+def _from_twin(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
+    twin = twin_of(space.task)
+    return _first_that_builds(space, (each for log in logs if twin for each in ranked(log.entries(twin, space.device))))
+
+
+def _first_that_builds(space: Space, entries: Iterable[Entry]) -> Adapted | None:
+    """Any schedule will do, because a trial has checked it on this very shape."""
+    for record in (entry.record for entry in entries):
+        candidate = space.adapt(record.config.schedule, record.config.knobs)
+        if candidate and record.config.source in ("", source_digest(candidate.plan.stages)):
+            return Adapted(candidate, record)
+    return None
+
+
+def _sound_templates(task: Task, device: DeviceInfo, core: str | None = None) -> Iterator[Schedule]:
+    """Those that may run with no trial to check them."""
+    own = (each for each in templates() if each.op == task.op and core in (None, each.name.partition(".")[2]))
+    return (each for each in own if each.may_be_default and each.applies(task, device))
+
+
+def _counterpart(name: str, task: Task, device: DeviceInfo) -> Schedule | None:
+    """The task's sound schedule that has the knobs of the named one."""
+    template, _, core = name.partition(".")
+    if template == "sketch" and task.op not in PRODUCTS:
+        return next((each for each in sketches(task, device) if each.name == name and each.may_be_default), None)
+    if template != "sketch" and not any(each.name == name and each.may_be_default for each in templates()):
+        return None
+    return next(_sound_templates(task, device, core), None)
+
+
+def _donor(space: Space, neighbour: Neighbour) -> _Donor | None:
+    """The neighbour's best config that can be lent."""
+    records = [entry.record for entry in ranked(neighbour.entries)]
+    for name in dict.fromkeys(record.config.schedule for record in records):
+        record = next(record for record in records if record.config.schedule == name)
+        schedule = _counterpart(name, space.task, space.device)
+        if schedule and (plan := _plan_of(record, neighbour.task, space.device)):
+            return _Donor(record, neighbour.distance, plan, schedule.name)
+    return None
+
+
+def _plan_of(record: Record, task: Task, like: DeviceInfo) -> Plan | None:
+    """None if the record is stale, or of another sort of device. A whole `Space` would cost several times as much."""
+    device = replace(like, compute_units=record.input.target.compute_units or like.compute_units)
+    knobs = Knobs(closest_to(record.config.knobs), {})
+    try:
+        schedule = task.digest == record.input.definition and _counterpart(record.config.schedule, task, device)
+        plan = Plan(task.definition, device, schedule.stages(task, device, knobs), None) if schedule else None
+    except (Illegal, WorkloadError):
+        return None
+    # A CPU and a GPU share some schedules, but differ in threads.
+    return plan if (knobs.values.get("threads", 1) == 1) == (record.config.knobs.get("threads", 1) == 1) else None
+
+
+def _refitted(space: Space, plain: Candidate, donor: _Donor) -> Iterator[Candidate]:
+    """The neighbours of the donor's config in each knob that depends on the shape."""
+    config = donor.record.config.knobs
+    for name, reach in _REFITTED.items():
+        if options := plain.options.get(name):
+            position = options.index(plain.knobs[name])
+            for value in (*options[max(0, position - reach) : position], *options[position + 1 :][:reach]):
+                if moved := space.adapt(donor.schedule, {**config, name: value}):
+                    yield moved
+
+
+def _by_estimate(offers: list[_Offer], prior: Prior | None) -> list[tuple[float, _Offer]]:
+    """By the logarithm of a time, which the prior corrects, or else the donor's own."""
+    times = [math.log(candidate.plan.estimated_seconds) for candidate, _ in offers]
+    if prior:
+        times = list(_PRIOR_WEIGHT * (times + prior.corrections([candidate.plan for candidate, _ in offers])))
+    else:
+        times = [time + 0.3 * _correction(*offer) for time, offer in zip(times, offers, strict=True)]
+    costs = (time + 0.05 * (offer[1].distance + _changes(*offer)) for time, offer in zip(times, offers, strict=True))
+    return sorted(zip(costs, offers, strict=True), key=lambda each: each[0])
+
+
+def _cheapest(offers: list[tuple[float, _Offer]], donors: list[_Donor]) -> _Offer:
+    """With penalties for straying from what was measured."""
+    best, lowest = offers[0][1], math.inf
+    for floor, offer in offers:
+        if floor >= lowest:  # penalties only add
+            break
+        if (cost := floor + _penalty(*offer, donors)) < lowest:
+            best, lowest = offer, cost
+    return best
+
+
+def _correction(candidate: Candidate, donor: _Donor) -> float:
+    is_measured_here = donor.record.input.target.is_model_of(candidate.plan.device)
+    return math.log(donor.record.seconds / donor.plan.estimated_seconds) * is_measured_here
+
+
+def _penalty(candidate: Candidate, donor: _Donor, donors: list[_Donor]) -> float:
+    ours, theirs = candidate.plan.features, donor.plan.features
+    peers = [each for each in donors if each.schedule == donor.schedule]  # they vote, the closest loudest
+    return (
+        0.3 * sum(abs(ours[share] - theirs[share]) for share in _SHARES)
+        + 0.3 * abs(math.log(ours["waves"] / theirs["waves"]))
+        + 0.03 * fmean([_changes(candidate, each) for each in peers], [math.exp(-each.distance) for each in peers])
+    )
+
+
+def _changes(candidate: Candidate, donor: _Donor) -> int:
+    return len(candidate.knobs.items() - donor.record.config.knobs.items())
+
+
+def _default_beats(space: Space, seconds: float) -> bool:
+    """By a sample of the default rule's configs: ranking them all would take longer than the rest of the choice."""
+    has_samples = False
+    for schedule in _sound_templates(space.task, space.device):
+        configs, estimates = list(schedule.suggest(space.task, space.device)), []
+        for config in random.Random(0).sample(configs, min(len(configs), _SAMPLED_DEFAULTS)):
+            if candidate := space.adapt(schedule.name, config):
+                estimates.append(candidate.plan.estimated_seconds)
+                has_samples = True
+                if estimates[-1] < seconds:
+                    return True
+                if len(estimates) > 1 and min(estimates) > _HOPELESS * seconds:
+                    break
+    try:
+        return not has_samples and space.default.plan.estimated_seconds < seconds
+    except NoKernelError:
+        return False

@@ -1,0 +1,1 @@
+"""Runs programs on arrays. It knows nothing of operators or of how kernels are made."""

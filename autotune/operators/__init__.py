@@ -1,0 +1,1 @@
+"""The built-in operators, their workload strings, and `@autotune.workload`."""

@@ -1,0 +1,115 @@
+"""Trains the shipped cost model on the H100's measurements: the recorded spaces and trials, and the shipped records.
+
+Usage: python benchmarks/train_prior.py [LOG...] [--output FOLDER]
+Further logs of that card add their trials. Run it again whenever an estimate or a feature changes.
+"""
+
+import argparse
+import gzip
+import json
+import math
+import tempfile
+from collections import Counter, defaultdict
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xgboost
+from replay import FOLDER, NAMES, configs, load
+
+from autotune.codegen.profile import Illegal
+from autotune.dispatch.prior import family_of, feature_matrix, prior_file
+from autotune.dispatch.records import restored
+from autotune.logs.files import read_logs
+from autotune.schedule.space import Space
+
+SHIPPED = Path(__file__).parents[1] / "tuning_logs"
+DEVICE = load("h100-dense").device
+DEPTH, ROUNDS = 7, 250
+PARAMETERS = {"max_depth": DEPTH, "eta": 0.08, "subsample": 0.8, "colsample_bynode": 0.3, "max_bin": 64, "nthread": 1}
+LEAST_TRIALS, LEAST_WORKLOADS = 200, 10  # of a family that the model speaks for
+MOST_WEIGHT = 600  # trials' worth for one workload, or the whole spaces would drown the rest
+
+
+class Trial(NamedTuple):
+    workload: str
+    family: str
+    features: dict[str, float]
+    estimate: float
+    seconds: float
+
+
+def _trial(workload, plan, seconds) -> Trial:
+    return Trial(workload, family_of(plan), plan.features, plan.estimated_seconds, seconds)
+
+
+@cache
+def trials(*logs: Path) -> list[Trial]:
+    with tempfile.TemporaryDirectory() as folder:
+        (others := Path(folder, "others.log")).write_bytes(
+            gzip.decompress((FOLDER / "other-shapes.log.gz").read_bytes())
+        )
+        records = [entry.record for entry in read_logs([others, SHIPPED, *logs])]
+    found, space_of = [], cache(lambda task: Space(task, DEVICE))
+    for record in records:
+        if record.is_ok and record.input.target.is_model_of(DEVICE) and not record.input.definition:
+            with suppress(Illegal):
+                plan = restored(space_of(record.input.task), record).plan
+                found.append(_trial(str(record.input.task), plan, record.seconds))
+    own = (name for name in NAMES if load(name).device == DEVICE)
+    return found + [_trial(load(name).workload, each.plan, time) for name in own for each, time in configs(name)]
+
+
+def train(given: list[Trial], folder: Path) -> Path:
+    members = defaultdict(list)
+    for trial in given:
+        members[trial.family].append(trial)
+    families = [
+        family
+        for family, own in members.items()
+        if len(own) >= LEAST_TRIALS and len({each.workload for each in own}) >= LEAST_WORKLOADS
+    ]
+    kept, best = [trial for family in families for trial in members[family]], defaultdict(lambda: math.inf)
+    for trial in given:
+        best[trial.workload] = min(best[trial.workload], trial.seconds)
+    counts, names = Counter(trial.workload for trial in kept), sorted({name for each in kept for name in each.features})
+    labels = np.log([each.seconds / each.estimate for each in kept])
+    weights = [
+        max(0.1, best[each.workload] / each.seconds) ** 1.5 * min(1, MOST_WEIGHT / counts[each.workload])
+        for each in kept
+    ]
+    mean = np.average(labels, weights=weights)
+    matrix = feature_matrix([each.features for each in kept], {name: at for at, name in enumerate(names)})
+    booster = xgboost.train(PARAMETERS | {"base_score": mean}, xgboost.DMatrix(matrix, labels, weight=weights), ROUNDS)
+    arrays = {"features": names, "families": families, "depth": DEPTH, "mean": mean} | flat(booster)
+    np.savez_compressed(path := prior_file(folder, DEVICE), **arrays)
+    return path
+
+
+def flat(booster) -> dict[str, np.ndarray]:
+    trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
+    sizes = [len(tree["left_children"]) for tree in trees]
+    roots = np.cumsum([0, *sizes[:-1]])
+
+    def joined(key):
+        return np.concatenate([tree[key] for tree in trees])
+
+    left = joined("left_children")
+    assert (joined("right_children") == np.where(left < 0, -1, left + 1)).all()
+    return {
+        "roots": roots,
+        "left": np.where(left < 0, np.arange(len(left)), left + np.repeat(roots, sizes)).astype(np.int32),
+        "column": joined("split_indices").astype(np.int16),
+        "value": joined("split_conditions").astype(np.float32),
+        "missing_goes_right": joined("default_left") == 0,
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("logs", nargs="*", type=Path)
+    parser.add_argument("--output", type=Path, default=SHIPPED)
+    options = parser.parse_args()
+    print(f"{train(trials(*options.logs), options.output)}: {len(trials(*options.logs))} trials")

@@ -1,0 +1,173 @@
+"""Dense layers that share an input become one, with their gate and their norm."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from cuda_emulator import COMPILER, emulated_failures
+from helpers import CPU, H100, cpu_info, normal, record_of, space_of
+from onnx_models import Model
+from test_patterns import checked_tasks
+
+import autotune
+from autotune import NotTunedError, Task, WorkloadError
+from autotune.logs.files import write_log
+from autotune.networks.fusion import fuse
+from autotune.networks.lowering import lower
+from autotune.networks.onnx import read_model
+from autotune.networks.patterns.logged import logged_apart
+
+pytestmark = pytest.mark.filterwarnings("error:a region has no program", "ignore::autotune.AutotuneWarning")
+
+
+def layer(m, x, n, bias=False):
+    y = m.MatMul(x, m.rng.normal(size=(16, n)) / 4)
+    return m.Add(y, m.rng.normal(size=n)) if bias else y
+
+
+def rms(m, x):
+    root = m.Sqrt(m.Add(m.ReduceMean(m.Mul(x, x), axes=[-1]), 0.25))
+    return m.Mul(m.Div(x, root), m.rng.uniform(0.5, 1.5, 16))
+
+
+def gated(m, x, bias=False, is_gate_first=True):
+    first, second = layer(m, x, 24, bias), layer(m, x, 24, bias)
+    gate, up = (first, second) if is_gate_first else (second, first)
+    return m.Mul(m.Mul(gate, m.Sigmoid(gate)), up)
+
+
+def side_by_side(m, x):
+    first, second, third = (layer(m, x, n, True) for n in (16, 8, 8))
+    return m.Sub(first, m.Concat(m.Sin(second), m.Cos(third), axis=-1))
+
+
+def layers_of(make, rows=6, **ranges):
+    m = Model(x=(1, rows, 16))
+    outputs = make(m, "x")
+    tasks = checked_tasks(m.finish(*[outputs] if isinstance(outputs, str) else outputs), **ranges)
+    return [
+        str(task).removeprefix("dense:").replace("k=16,weight=constant", "") for task in tasks if task.op == "dense"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("make", "rows", "layers"),
+    [
+        (side_by_side, 6, ["m=6,n=32,,bias=true"]),
+        (gated, 6, ["m=6,n=24,,gate=silu"]),
+        (lambda m, x: gated(m, x, True, False), 6, ["m=6,n=24,,bias=true,gate=silu"]),
+        (lambda m, x: gated(m, rms(m, x)), 2, ["m=2,n=24,,gate=silu,norm=rms,eps=0.25"]),
+        (lambda m, x: side_by_side(m, rms(m, x)), 1, ["m=1,n=32,,bias=true,norm=rms,eps=0.25"]),
+        (lambda m, x: gated(m, rms(m, x)), 6, ["m=6,n=24,,gate=silu"]),
+        (lambda m, x: [y := rms(m, x), layer(m, y, 8)], 1, ["m=1,n=8,"]),  # the norm is needed anyway
+        (lambda m, x: m.Add(y := rms(m, x), layer(m, y, 16)), 2, ["m=2,n=16,,residual=add"]),
+        (lambda m, x: [layer(m, x, 8), layer(m, x, 8)], 6, ["m=6,n=8,"] * 2),  # slices would have to be copied out
+        (
+            lambda m, x: [m.Mul(m.Relu(layer(m, x, 8)), y := layer(m, x, 8)), y],
+            6,
+            ["m=6,n=8,", "m=6,n=8,,act=relu,residual=mul"],
+        ),
+    ],
+)
+def test_what_is_joined(make, rows, layers):
+    assert layers_of(make, rows) == layers
+
+
+def test_a_range_is_joined():
+    ranges = {"sizes": {"rows": 5}, "shapes": {"x": (1, "1..9", 16)}}
+    assert layers_of(side_by_side, "rows", **ranges) == ["m=1..9,n=32,,bias=true"]
+
+
+def test_the_logs_choose_between_the_whole_and_its_parts(tmp_path):
+    m = Model(x=(6, 16))
+    model = m.finish(gated(m, "x"))
+
+    def tasks(choose):
+        fuse(graph := read_model(model).graph, apart=choose(read_model(model).graph))
+        return [step.task for step in lower(graph).steps]
+
+    def chosen(seconds):
+        records = [record_of(str(t), space_of(str(t), cpu_info()).default, each) for t, each in seconds.items()]
+        write_log(path := tmp_path / f"{len(list(tmp_path.iterdir()))}.log", records)
+        with autotune.apply_best(path):
+            return tasks(lambda graph: logged_apart(graph, True, cpu_info()))
+
+    [whole], parts = tasks(lambda _: ()), tasks(fuse)
+    each = dict.fromkeys(parts, 1.0)
+    assert [chosen(each), chosen(each | {whole: 2.1}), chosen(each | {whole: 1.9})] == [parts, parts, [whole]]
+    assert chosen({parts[0]: 1.0}) == [whole]
+
+
+@pytest.mark.skipif(not COMPILER, reason="g++ is not installed")
+@pytest.mark.parametrize(
+    ("keys", "core", "fixed"),
+    [
+        ("m=70,n=72,k=200,dtype=float16,bias=true,gate=silu", "wgmma", {"store": "tma", "multicast": "b"}),
+        ("m=37,n=35,k=520,dtype=bfloat16,bias=true,gate=relu", "wgmma", {"split_k": 2}),
+        ("m=37,n=35,k=520,dtype=float16,bias=true,gate=gelu", "mma", {"split_k": 2}),
+        ("m=9,n=35,k=40,gate=sigmoid", "simt", {}),
+        ("m=3,n=35,k=133,bias=true,gate=silu,norm=rms,eps=0.5", "small_batch", {"rows": 2}),
+    ],
+)
+def test_a_gpus_cores_are_right(keys, core, fixed):
+    space = space_of(f"dense:{keys}", replace(H100, compute_units=4), f"dense.{core}", **fixed)
+    assert emulated_failures([space.default]) == []
+
+
+def test_the_workload_is_what_its_keys_say():
+    x, w, bias, gain = normal(2, 40), normal(38, 40, scale=0.2), normal(38), normal(40)
+    y = (x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5) * gain) @ w.T + bias
+    kernel = autotune.build("dense:m=2,n=19,k=40,bias=true,gate=relu,norm=rms,eps=0.5", CPU)
+    np.testing.assert_allclose(kernel(x, w, bias, gain), np.maximum(y[:, :19], 0) * y[:, 19:], atol=1e-4)
+    for keys, message in ("gate=relu,act=relu", "whole epilogue"), ("norm=rms,weight_dtype=int8", "one float type"):
+        with pytest.raises(WorkloadError, match=message):
+            Task.parse(f"dense:m=1,n=1,k=1,{keys}")
+
+
+def test_frozen_layers_are_joined_in_place_unless_a_log_has_only_the_parts(tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    class Gated(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up = torch.nn.Linear(16, 24), torch.nn.Linear(16, 24)
+
+        def forward(self, x):
+            return self.gate(x).relu() * self.up(x)
+
+    def run(fast):
+        with torch.no_grad(), autotune.collect() as tasks:
+            torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+        return tasks
+
+    torch.compiler.reset()
+    model, x = Gated(), torch.randn(2, 5, 16)
+    fast = torch.compile(model, backend="autotune", options={"freeze": True, "fallback": False, "target": CPU})
+    joined = run(fast)
+    assert [task.gate for task in joined] == ["relu"]
+    from autotune.networks.torch.weights import _stacks
+
+    [(parts, whole)] = _stacks.items()
+    assert whole._array.data_ptr() == parts[0]._array.data_ptr()
+    layers = [f"dense:m=10,n=24,k=16,weight=constant,bias=true{keys}" for keys in ("", ",act=relu,residual=mul")]
+    assert [set(map(str, rivals())) for rivals in joined.counts.rivals] == [{str(joined[0]), *layers}]
+    records = [record_of(each, space_of(each, cpu_info()).default) for each in layers]
+    write_log(tmp_path / "parts.log", records)
+    with autotune.apply_best(tmp_path / "parts.log", strict=True):
+        assert list(map(str, run(fast))) == layers
+    write_log(tmp_path / "one.log", records[:1])
+    with autotune.apply_best(tmp_path / "one.log", strict=True), pytest.raises(NotTunedError, match="gate=relu"):
+        run(fast)
+
+
+def test_a_cache_that_shifts_is_not_overwritten_while_it_is_read():
+    torch = pytest.importorskip("torch")
+
+    def function(cache, positions):
+        return cache.index_copy_(0, positions, cache[:3] + 1)
+
+    torch.compiler.reset()
+    cache, positions = torch.arange(20.0).view(5, 4), torch.tensor([1, 2, 3])
+    want = function(cache.clone(), positions)
+    torch.compile(function, backend="autotune", options={"fallback": False, "target": CPU})(cache, positions)
+    assert cache.equal(want)

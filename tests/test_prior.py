@@ -1,0 +1,56 @@
+"""The shipped cost model."""
+
+import random
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import train_prior
+import xgboost
+from helpers import H100, space_of
+from replay import load
+
+from autotune.dispatch.prior import Prior, feature_matrix, prior_file, shipped_prior
+from autotune.search.cost_model import CostModel
+
+HALF = "dense:m=256,n=256,k=256,dtype=float16"
+
+
+@pytest.fixture
+def prior(tmp_path, monkeypatch):
+    shutil.copy(prior_file(train_prior.SHIPPED, H100), tmp_path)
+    monkeypatch.setenv("AUTOTUNE_SHIPPED_LOGS", str(tmp_path))
+    return shipped_prior(H100)
+
+
+@pytest.mark.parametrize("name", ["h100-conv3x3", "h100-depthwise", "h100-float32"])
+def test_it_fits_todays_estimates_and_features(prior, name):
+    """If not, run benchmarks/train_prior.py."""
+    recorded = load(name)
+    sample = [each for each in recorded.space.sample(random.Random(0), 40) if each.key[1] in recorded.seconds]
+    plans, measured = [each.plan for each in sample], np.log([recorded.seconds[each.key[1]] for each in sample])
+    ours, roofline = (np.mean(abs(np.log(CostModel(0, own).predict(plans)) - measured)) for own in (prior, None))
+    assert ours < roofline * 2 / 3
+
+
+def test_numpy_walks_the_trees_as_xgboost_does():
+    space = space_of(HALF, H100)
+    plans = [each.plan for each in space.sample(random.Random(0), 60)]
+    names = sorted({name for plan in plans for name in plan.features})
+    matrix = feature_matrix([plan.features for plan in plans], {name: at for at, name in enumerate(names)})
+    assert np.isnan(matrix).any()
+    labels = np.random.default_rng(0).normal(size=len(plans))
+    booster = xgboost.train({"max_depth": 4, "base_score": 0.5, "nthread": 1}, xgboost.DMatrix(matrix, labels), 9)
+    families = np.array([train_prior.family_of(plan) for plan in plans])
+    own = Prior(
+        {"features": np.array(names), "families": families, "depth": 4, "mean": 0.5} | train_prior.flat(booster)
+    )
+    np.testing.assert_allclose(own.corrections(plans), booster.inplace_predict(matrix), atol=1e-5)
+
+
+def test_it_says_nothing_of_what_it_never_saw(prior):
+    assert shipped_prior(replace(H100, capability=80)) is None
+    assert prior.knows(space_of(HALF, H100).default.plan)
+    for workload in (f"{HALF},weight_dtype=int8", "attention:b=1,heads=2,q=64,kv=64,d=64,dtype=float16"):
+        assert len(set(prior.corrections([each.plan for each in space_of(workload, H100).suggestions[:8]]))) == 1

@@ -5,17 +5,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from cuda_emulator import COMPILER, emulated_failures
-from helpers import CPU, H100, cpu_info, normal, record_of, space_of
-from onnx_models import Model
+from helpers import CPU, H100, assert_right, cpu_info, normal, record_of, space_of
+from onnx_models import Model, by_onnx_runtime
 from test_patterns import checked_tasks
 
 import autotune
 from autotune import NotTunedError, Task, WorkloadError
 from autotune.logs.files import write_log
 from autotune.networks.fusion import fuse
+from autotune.networks.joining import IF_MEASURED
 from autotune.networks.lowering import lower
 from autotune.networks.onnx import read_model
 from autotune.networks.patterns.logged import logged_apart
+from autotune.networks.reference import outputs_of
 
 pytestmark = pytest.mark.filterwarnings("error:a region has no program", "ignore::autotune.AutotuneWarning")
 
@@ -71,6 +73,41 @@ def layers_of(make, rows=6, **ranges):
 )
 def test_what_is_joined(make, rows, layers):
     assert layers_of(make, rows) == layers
+
+
+def layer_norm(m, x):
+    return m.LayerNormalization(x, m.rng.uniform(0.5, 1.5, 16), m.rng.normal(size=16), epsilon=0.25)
+
+
+def post_norm(m, x, between=lambda y: y):
+    y = layer_norm(m, m.Add(x, 3.0))
+    return m.Add(layer(m, between(m.Relu(layer(m, y, 16, True))), 16), y)
+
+
+FOLDED = "norm=layer,eps=0.25,gain=constant"
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype", "layers"),
+    [
+        (lambda m, x: side_by_side(m, layer_norm(m, x)), "float16", [f"bias=true,{FOLDED}"]),
+        (lambda m, x: gated(m, rms(m, x)), "bfloat16", ["gate=silu,norm=rms,eps=0.25,gain=constant"]),
+        (post_norm, "float16", [f"bias=true,act=relu,{FOLDED},moments=true", "residual=add,residual_norm=true"]),
+        (post_norm, "float32", ["bias=true,act=relu", "residual=add"]),
+        (lambda m, x: m.Add(y := layer_norm(m, x), layer(m, y, 16)), "float16", ["residual=add"]),
+        (lambda m, x: m.Add(layer(m, y := layer_norm(m, x), 16), m.Sin(y)), "float16", ["residual=add"]),
+        (lambda m, x: layer(m, m.Add(layer_norm(m, x), layer(m, x, 16)), 8), "float16", ["residual=add", ""]),
+    ],
+)
+def test_a_norm_folds_into_the_weights_where_that_is_asked_for(make, dtype, layers):
+    m, x = Model(x=(2, 3, 16)), normal(2, 3, 16, dtype=dtype)
+    model = m.finish(make(m, "x"))
+    matches = fuse(usual := read_model(model, dtype=dtype).graph)
+    assert not any(step.task.values.get("norm") for step in lower(usual).steps)
+    fuse(graph := read_model(model, dtype=dtype).graph, apart=[each for each in matches if each[0] in IF_MEASURED])
+    found = [str(step.task) for step in lower(graph).steps if step.task.op == "dense"]
+    assert [each.partition("weight=constant")[2].lstrip(",") for each in found] == layers
+    assert_right(outputs_of(graph, [x])[0], by_onnx_runtime(model, x.astype(np.float32))[0], dtype)
 
 
 def test_a_range_is_joined():

@@ -6,7 +6,8 @@ A length that varies between calls is a `Size`.
 | conv2d, dense, batch_matmul | x, w, bias, residual | the workload's window keys. Its `formula` is the epilogue |
 | conv2d_transpose | likewise, and w has its output channels first too | likewise |
 | conv2d or dense, on codes | also the rest of `PRODUCT_INPUTS`, or None for each that it lacks | also `group` |
-| dense, after `joining` | also a norm's `gain` | any `gate`, `norm` and `eps`, as the workload has them |
+| dense, after `joining` | also any of `NORM_INPUTS` | the workload's keys for a gate and for norms |
+| moments | the result of a dense layer with a norm, whose kernel also writes these | |
 | mlp | x, both weights, both biases, residual | the first's formula `inner`, and `is_pointwise` for convolutions |
 | quantize, dequantize | x, scale, zero or None | `block`. Both are made by `definitions.quantization` |
 | quantize_rows | x, and its norm's weight and bias or None | any `norm` and `eps`, as the workload has them |
@@ -39,10 +40,11 @@ from autotune.language.expr import Access, Expr, Tensor, tensor
 from autotune.language.reference import Array
 from autotune.networks.lengths import broadcast_shapes
 from autotune.networks.views import Rearrange, View, shape_after
+from autotune.operators.projection import NORM_INPUTS
 from autotune.operators.quantization import SCALING
 
 FACTORS = ("mul", "div")  # the folds that scale a product. The others shift it
-PRODUCT_INPUTS = ("x", "w", "bias", "residual", "scales", "zeros", *SCALING, "gain")
+PRODUCT_INPUTS = ("x", "w", "bias", "residual", "scales", "zeros", *SCALING, *NORM_INPUTS)
 
 
 @dataclass(eq=False)

@@ -11,6 +11,7 @@ from autotune.language.elementwise import A, B, C, op_on
 from autotune.language.expr import Call, Expr
 from autotune.language.reference import Array
 from autotune.networks.graph import Graph, Node, Value
+from autotune.networks.norm_joins import FOLDED_NORM, NORM, join_norms
 from autotune.networks.patterns import Match
 from autotune.networks.patterns.spelling import Spelling, dense, same_views
 from autotune.networks.views import View
@@ -21,10 +22,11 @@ from autotune.spec.sizes import highest
 # Gives one constant with the rows of several, for a layer of that type. None if they may change.
 Stack = Callable[[tuple[Value, ...], str], Value | None]
 
-JOINS = GATE, SIBLINGS, NORM, MLP = "gate", "siblings", "norm of a layer", "mlp"
+GATE, SIBLINGS, MLP = "gate", "siblings", "mlp"
+IF_MEASURED = (FOLDED_NORM, MLP)  # these are made only where the logs show that they pay
+JOINS = (GATE, SIBLINGS, NORM, *IF_MEASURED)
 
 _ALIGNED = 8  # columns of each part, so that its rows can be read in place
-_FEW_ROWS = 4  # beyond them, the kernel that takes in a norm is not the fastest for the product
 _WIDEST_ENDS = 256  # of an MLP whose input and sums stay on the chip
 _MANY_ROWS = 1024  # below them, its hidden activations are little beside its weights
 _READ_VIEWS = ("attention", "compute", "elementwise")
@@ -39,21 +41,25 @@ def stacked_data(values: tuple[Value, ...], dtype: str) -> Value | None:
     return Value(shape, dtype, data) if all(each.data and not each.is_wide for each in values) else None
 
 
-def join_products(graph: Graph, apart: Container[Match] = (), stack: Stack = stacked_data) -> list[Match]:
+def join_products(
+    graph: Graph, apart: Container[Match] = (), stack: Stack = stacked_data, frozen: Container[Value] = ()
+) -> list[Match]:
     """In place: the first layer of each join becomes the whole. Those in `apart` keep their parts.
 
-    An MLP is the other way round, and is joined only if it is among them: it has to be measured to be trusted.
+    Those `IF_MEASURED` are the other way round, and are made only if they are among them. `frozen` inputs never change.
     """
     found: list[Match] = []
     stack = cache(stack)  # layers that share weights still do
 
     def wants(name: str, layers: Sequence[Node]) -> bool:
         found.append((name, tuple(each.inputs[1].shape for each in layers)))
-        return (found[-1] in apart) == (name == MLP)
+        return (found[-1] in apart) == (name in IF_MEASURED)
 
-    for join in (_Joiner.gates, _Joiner.siblings, _Joiner.norms):
+    for join in (_Joiner.gates, _Joiner.siblings):
         if layers := list(filter(_is_plain, graph.nodes)):
             join(_Joiner(graph, stack, wants), layers)
+    if layers := list(filter(_is_plain, graph.nodes)):
+        join_norms(graph, layers, wants, lambda value: bool(value.data) or value in frozen)
     if graph.knows_constants:
         _Joiner(graph, stack, wants).mlps()
     return list(dict.fromkeys(found))
@@ -156,23 +162,6 @@ class _Joiner:
             for reader in self._readers[value]
         )
 
-    def norms(self, layers: list[Node]) -> None:
-        for layer in layers:
-            normed, k = layer.inputs[0], layer.inputs[0].shape[-1]
-            maker = self._private_maker(normed) if highest(math.prod(normed.shape[:-1])) <= _FEW_ROWS else None
-            norm = maker.settings.get("norm") if maker and maker.op == "compute" else None
-            if not maker or not norm or norm.centred or norm.shift or not norm.scale or normed in layer.inputs[1:]:
-                continue
-            x, gain = maker.inputs
-            is_by_row = norm.axes == (len(x.shape) - 1,) and x.shape[-1:] == gain.shape[-1:] == (gain.size,) == (k,)
-            is_alike = x.stored_as == normed.dtype and not gain.is_wide and (gain.data or gain.dtype == x.dtype)
-            if is_by_row and is_alike and not x.data and self._wants(NORM, [layer]):
-                rows = Node("view", [x], Value(normed.shape, x.dtype), {"rearrange": partial(_reshaped, normed.shape)})
-                layer.inputs[0], layer.settings = rows.output, layer.settings | {"norm": "rms", "eps": norm.epsilon}
-                layer.give("gain", gain)
-                self._becomes[layer] = [rows, layer]
-        self._finish()
-
     def mlps(self) -> None:
         for second in filter(_acts_on_rows, self._graph.nodes):
             hidden, (n, width, *_) = second.inputs[0], second.inputs[1].shape
@@ -190,7 +179,3 @@ class _Joiner:
 
 def _columns(start: int, stop: int, array: Array) -> Array:
     return array[(*[slice(None)] * (len(array.shape) - 1), slice(start, stop))]
-
-
-def _reshaped(shape: tuple[int, ...], array: Array) -> Array:
-    return array.reshape(shape)

@@ -97,12 +97,17 @@ class _Lowering(Storage):
         order = channels_last(rank) if node.op in CONVOLUTIONS else in_order(node.output)
         if node.op == "dense" and not x.data:
             order = self._order_of_rows(x)
-        ordered, buffers = ("x", "residual", "x_scale", "x_zero", *["w"] * (node.op in CONVOLUTIONS)), []
+        ordered, buffers = ("x", "residual", "x_scale", "x_zero", "residual_moments"), []
+        ordered += ("w",) * (node.op in CONVOLUTIONS)
         for name, own in input_types(node, dtype).items():
             value = node.given(name)
             is_ordered = name in ordered and len(value.shape) == rank
             buffers.append(self.in_memory(value, order if is_ordered else in_order(value), own))
-        self.emit(node.op, product_keys(node, x.shape, w.shape, dtype), buffers, self.new(node.output, order))
+        outputs = [node.output, *(each.output for each in self._readers[node.output] if each.op == "moments")]
+        self.emit(node.op, product_keys(node, x.shape, w.shape, dtype), buffers, *(self.new(n, order) for n in outputs))
+
+    def _moments(self, node: Node) -> None:
+        """`_product` has written them."""
 
     def _order_of_rows(self, x: Value) -> Order:
         """A dense layer's may lie in any order."""

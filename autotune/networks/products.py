@@ -12,6 +12,7 @@ from autotune.language.reference import Array
 from autotune.networks.graph import FACTORS, Node, Value
 from autotune.operators.formula import spell
 from autotune.operators.products import CONVOLUTIONS
+from autotune.operators.projection import NORM_INPUTS
 from autotune.operators.quantization import EIGHT_BITS, SCALING
 from autotune.operators.task import Task, task_of
 from autotune.spec.dtypes import FLOATS
@@ -67,7 +68,8 @@ def input_types(node: Node, dtype: str) -> dict[str, str]:
     types = {"x": source, "w": w.dtype if node.given("scales") else source, "scales": "float32", "zeros": "float32"}
     types |= {"bias": dtype if dtype in FLOATS else "float32", "residual": dtype}
     types |= {name: "float32" if name.endswith("scale") else source if name == "x_zero" else dtype for name in SCALING}
-    return {name: own for name, own in (types | {"gain": dtype}).items() if node.given(name)}
+    types |= {name: "float32" if name.endswith("moments") else dtype for name in NORM_INPUTS}
+    return {name: own for name, own in types.items() if node.given(name)}
 
 
 def _channel_axis(product: Node) -> int:

@@ -15,7 +15,7 @@ from autotune.dispatch.scope import Rivals, logs_for_calls
 from autotune.logs.best import ranked
 from autotune.networks.fusion import fuse
 from autotune.networks.graph import Graph, Value
-from autotune.networks.joining import JOINS, MLP
+from autotune.networks.joining import IF_MEASURED, JOINS
 from autotune.networks.lowering import lower
 from autotune.networks.patterns import Match
 from autotune.operators.task import Task
@@ -65,9 +65,11 @@ def best_apart(variant: Callable[[Set[Match]], Variant], device: DeviceInfo) -> 
     if not lacking(*best.needed):
         return apart
     # Neighbours' parts may share a task, and parts may fuse otherwise.
-    while not matches.issuperset((other := variant(all_apart := {m for m in matches if m[0] != MLP})).matches):
+    while True:
+        all_apart = frozenset(match for match in matches if match[0] not in IF_MEASURED)
+        if matches.issuperset((other := variant(all_apart)).matches):
+            return all_apart if is_better(other, best) else apart
         matches.update(other.matches)
-    return frozenset(all_apart) if is_better(other, best) else apart
 
 
 def logged_apart(graph: Graph, residuals: bool, device: DeviceInfo) -> frozenset[Match]:

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from autotune.codegen.kernels.gemm.packing import with_aligned_k
 from autotune.codegen.kernels.gemm.problem import Contraction, split_k
-from autotune.codegen.kernels.gemm.projection import as_one_product
+from autotune.codegen.kernels.gemm.projection import as_one_product, is_one_product
 from autotune.codegen.kernels.gemm.quantized import Stored, stored_weight, with_codes
 from autotune.codegen.kernels.map import plain_map
 from autotune.codegen.plan import Stage
@@ -81,6 +81,8 @@ def schedule_for(template: str, op: str, core: Core) -> Schedule:
     """Computes the operator's own definition on `core`."""
 
     def applies(task: Task, device: DeviceInfo) -> bool:
+        if not is_one_product(task):
+            return False
         setting = _setting(task, device)
         return (core.sums_rows or not setting.problem.row_sums) and core.applies(setting)
 

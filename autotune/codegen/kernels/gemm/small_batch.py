@@ -14,7 +14,7 @@ from autotune.codegen.tiles.block_reduce import BlockReduction, across_lanes, sh
 from autotune.codegen.tiles.codes import RUN_WORDS, Coded, per_word
 from autotune.codegen.tiles.operand import Operand
 from autotune.codegen.tiles.scheduler import Tile, TileOrder
-from autotune.language.expr import Tensor
+from autotune.language.expr import Tensor, operands
 from autotune.spec.device import DeviceInfo
 from autotune.spec.index import Index, below, minimum
 from autotune.spec.integers import ceil_div
@@ -148,7 +148,8 @@ class SmallBatch:
 
         def add(total: ir.Load, *factors: ir.Value) -> None:
             for first in range(0, self.vector, lanes):
-                b.assign(total, ir.apply("fma", *(ir.lanes(each, first, lanes) for each in factors), total))
+                op = "fma" if len(factors) == 2 else "add"
+                b.assign(total, ir.apply(op, *(ir.lanes(each, first, lanes) for each in factors), total))
 
         right = b.registers("right", ir.Type(dtype, self.vector), self.columns)
         for j in b.unrolled("j", self.columns):
@@ -159,7 +160,7 @@ class SmallBatch:
                 add(accumulators[i * self._width + j], left, right[j])
             for place, node in enumerate(p.row_sums, self.columns):
                 lowering = Lowering(b, self.vector)
-                factors = (lowering.values(each, [point(p.a, row)], dtype)[0] for each in node.body.children)
+                factors = (lowering.values(each, [point(p.a, row)], dtype)[0] for each in operands(node.body, "mul"))
                 add(accumulators[i * self._width + place], *(ir.splat(each, self.vector) for each in factors))
 
     def _combine(self, b: Builder, tile: Tile, team: Index, member: Index, accumulators: ir.Memory) -> None:

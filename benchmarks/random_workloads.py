@@ -123,11 +123,21 @@ class _Draw:
 
     def projection(self) -> str:
         gate, norm = f"gate={self._one_of(*ACTIVATIONS)},bias={self._one_of('true', 'false')}", "norm=rms"
+        half, any_norm = f"dtype={self._one_of('float16', 'bfloat16')}", self._one_of(norm, "norm=layer")
+        rest = self._one_of(gate, "bias=true,act=gelu", "residual=add,residual_norm=true")
+        folded = f"{half},weight=constant,gain=constant,{self._one_of(any_norm, 'norm=layer,moments=true')}"
+        codes = f"{self._dtype()},weight_dtype={self._one_of(*CODES)},group={self._one_of(24, 32, 128, 4096)}"
         keys = self._one_of(
-            f"{gate},{self._one_of(*PRODUCT_TYPES)}", f"{gate},{norm},{self._dtype()}", f"{norm},{self._tail()}"
+            f"{gate},{self._one_of(*PRODUCT_TYPES)}",
+            f"{gate},{norm},{self._dtype()}",
+            f"{norm},{self._tail()}",
+            f"{half},bias=true,residual=add,residual_norm=true",
+            *[f"{folded},{rest}"] * 3,
+            f"{codes},{rest}",
+            f"{codes},{rest},{any_norm}",
         )
-        m = self._size(12, 12) if norm in keys else self._size(400, 2000)
-        return f"dense:m={m},n={self._size(300, 2000)},k={self._size(1000, 3000)},{keys}"
+        m = self._size(12, 12) if norm in keys and folded not in keys else self._size(400, 2000)
+        return f"dense:m={m},n={max(2, self._size(300, 2000))},k={self._size(1000, 3000)},{keys}"
 
     def quantized(self) -> str:
         plain = self._one_of(*[self.dense] * 6, *[self.conv2d] * 3, self.grouped, self.depthwise)()

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from cuda_emulator import COMPILER, emulated_failures
 from helpers import CPU, H100, assert_right, cpu_info, normal, record_of, space_of
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
 from onnx_models import Model, by_onnx_runtime
 from test_patterns import checked_tasks
 
@@ -73,6 +75,27 @@ def layers_of(make, rows=6, **ranges):
 )
 def test_what_is_joined(make, rows, layers):
     assert layers_of(make, rows) == layers
+
+
+def coded(m, x, n, dtype=np.int8):
+    codes = m.rng.integers(0, 100, (16, n)).astype(dtype)
+    return m.MatMul(x, m.DequantizeLinear(codes, m.rng.uniform(0.001, 0.004, n), np.full(n, 9, dtype), axis=1))
+
+
+@pytest.mark.parametrize(
+    ("make", "layers"),
+    [
+        (lambda m, x: m.Mul(m.Relu(coded(m, y := rms(m, x), 8)), coded(m, y, 8)), [(8, "relu", "rms")]),
+        (lambda m, x: m.Sub(coded(m, x, 8), m.Sin(coded(m, x, 8))), [(16, None, None)]),
+        (lambda m, x: m.Sub(m.Sin(coded(m, x, 8, np.uint8)), m.Sin(coded(m, x, 8))), [(8, None, None)] * 2),
+    ],
+)
+def test_weights_that_are_codes_of_one_type_are_joined(make, layers):
+    m, x = Model(x=(2, 16)), normal(2, 16)
+    model = m.finish(make(m, "x"))
+    net = autotune.load_model(model, CPU)
+    assert [(task.n, task.gate, task.norm) for task in net.tasks if task.op == "dense"] == layers
+    assert_right(net(x)[0], ReferenceEvaluator(helper.make_model(model.graph)).run(None, {"x": x})[0])
 
 
 def layer_norm(m, x):
@@ -143,6 +166,13 @@ def test_the_logs_choose_between_the_whole_and_its_parts(tmp_path):
         ("m=37,n=35,k=520,dtype=bfloat16,bias=true,gate=relu", "wgmma", {"split_k": 2}),
         ("m=37,n=35,k=520,dtype=float16,bias=true,gate=gelu", "mma", {"split_k": 2}),
         ("m=9,n=35,k=40,gate=sigmoid", "simt", {}),
+        (
+            "m=3,n=35,k=136,dtype=float16,weight=constant,gate=silu,norm=layer,gain=constant,moments=true",
+            "small_batch",
+            {},
+        ),
+        ("m=2,n=35,k=200,dtype=float16,weight_dtype=uint4,group=64,bias=true,gate=silu,norm=rms", "small_batch", {}),
+        ("m=9,n=24,k=256,dtype=bfloat16,weight_dtype=int8,gate=silu,norm=layer,moments=true", "decoding_wgmma", {}),
         ("m=3,n=35,k=133,bias=true,gate=silu,norm=rms,eps=0.5", "small_batch", {"rows": 2}),
     ],
 )
@@ -156,7 +186,10 @@ def test_the_workload_is_what_its_keys_say():
     y = (x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5) * gain) @ w.T + bias
     kernel = autotune.build("dense:m=2,n=19,k=40,bias=true,gate=relu,norm=rms,eps=0.5", CPU)
     np.testing.assert_allclose(kernel(x, w, bias, gain), np.maximum(y[:, :19], 0) * y[:, 19:], atol=1e-4)
-    for keys, message in ("gate=relu,act=relu", "whole epilogue"), ("norm=rms,weight_dtype=int8", "one float type"):
+    for keys, message in (
+        ("gate=relu,act=relu", "whole epilogue"),
+        ("norm=rms,weight_dtype=int8,input_dtype=int8", "one float type"),
+    ):
         with pytest.raises(WorkloadError, match=message):
             Task.parse(f"dense:m=1,n=1,k=1,{keys}")
 

@@ -10,16 +10,17 @@ from autotune.language.activations import ACTIVATIONS
 from autotune.language.elementwise import A, B, C, op_on
 from autotune.language.expr import Call, Expr
 from autotune.language.reference import Array
-from autotune.networks.graph import Graph, Node, Value
+from autotune.networks.graph import PRODUCT_INPUTS, Graph, Node, Value
 from autotune.networks.norm_joins import FOLDED_NORM, NORM, join_norms
 from autotune.networks.patterns import Match
 from autotune.networks.patterns.spelling import Spelling, dense, same_views
+from autotune.networks.products import input_types
 from autotune.networks.views import View
 from autotune.operators.formula import spell
 from autotune.spec.dtypes import FLOATS, numpy_dtype
 from autotune.spec.sizes import highest
 
-# Gives one constant with the rows of several, for a layer of that type. None if they may change.
+# Gives one constant with the rows of several, in that type. None if they may change.
 Stack = Callable[[tuple[Value, ...], str], Value | None]
 
 GATE, SIBLINGS, MLP = "gate", "siblings", "mlp"
@@ -29,13 +30,15 @@ JOINS = (GATE, SIBLINGS, NORM, *IF_MEASURED)
 _ALIGNED = 8  # columns of each part, so that its rows can be read in place
 _WIDEST_ENDS = 256  # of an MLP whose input and sums stay on the chip
 _MANY_ROWS = 1024  # below them, its hidden activations are little beside its weights
+_STACKED = ("w", "bias", "scales", "zeros")
 _READ_VIEWS = ("attention", "compute", "elementwise")
 
 
 def stacked_data(values: tuple[Value, ...], dtype: str) -> Value | None:
     def data() -> Array:
         with np.errstate(over="ignore"):
-            return np.concatenate([each.array().astype(numpy_dtype(dtype), copy=False) for each in values])
+            arrays = [each.array() for each in values]
+            return np.concatenate([n.astype(numpy_dtype(dtype), copy=False) if dtype in FLOATS else n for n in arrays])
 
     shape = (sum(each.shape[0] for each in values), *values[0].shape[1:])
     return Value(shape, dtype, data) if all(each.data and not each.is_wide for each in values) else None
@@ -66,16 +69,19 @@ def join_products(
 
 
 def _is_plain(node: Node, op: str = "dense") -> bool:
+    """With floats in and out. Its weight may be codes."""
     x = node.inputs[0] if node.op == op else None
     is_float = x and not x.data and x.stored_as == node.output.stored_as == node.output.dtype in FLOATS
-    return bool(is_float and not any(node.inputs[4:]))
+    return bool(is_float and not any(map(node.given, set(PRODUCT_INPUTS) - {"x", "residual", *_STACKED})))
 
 
 def _acts_on_rows(node: Node) -> bool:
     """A dense layer, or a convolution that is one for each pixel, with constant weights and nothing joined to it."""
     if not (_is_plain(node) or _is_plain(node, "conv2d")) or not all(each.data for each in node.inputs[1:3] if each):
         return False
-    is_unset = all(set(np.ravel(value)) == {0 if key == "pad" else 1} for key, value in node.settings.items())
+    is_unset = not node.given("scales") and all(
+        set(np.ravel(value)) == {0 if key == "pad" else 1} for key, value in node.settings.items()
+    )
     return is_unset and math.prod(node.inputs[1].shape[2:]) == 1
 
 
@@ -99,9 +105,9 @@ class _Joiner:
         self._graph.drop_unused()
 
     def _source(self, layer: Node) -> tuple[object, ...]:
-        """Equal for layers that read the same rows."""
-        x = layer.inputs[0]
-        return self._spelling.reshaped_from(x)[-1], x.shape, *layer.settings.items()
+        """Equal for layers that read the same rows, with weights of one kind."""
+        x, codes = layer.inputs[0], layer.given("scales") and (layer.inputs[1].dtype, bool(layer.given("zeros")))
+        return self._spelling.reshaped_from(x)[-1], x.shape, codes, *layer.settings.items()
 
     def _private_maker(self, value: Value) -> Node | None:
         """Through reshapes, if nothing else reads any of them."""
@@ -111,10 +117,14 @@ class _Joiner:
         return self._spelling.maker(chain[-1]) if is_private and is_reshaped else None
 
     def _operands(self, layers: Sequence[Node]) -> list[Value | None] | None:
-        """The weight and any bias of the whole."""
-        columns = [tuple(layer.inputs[at] for layer in layers) for at in (1, 2)]
-        whole = [self._stack(each, layers[0].output.dtype) if all(each) else None for each in columns]
-        return whole if whole[0] and (whole[1] or not any(columns[1])) else None
+        """The whole's inputs after x."""
+        whole: dict[str, Value | None] = {}
+        for name, dtype in input_types(layers[0], layers[0].output.dtype).items():
+            if name in _STACKED:
+                parts = tuple(layer.given(name) for layer in layers)
+                whole[name] = self._stack(parts, dtype) if all(parts) else None
+        is_whole = all(whole.get(name) for layer in layers for name in _STACKED if layer.given(name))
+        return [*map(whole.get, PRODUCT_INPUTS[1:])] if is_whole else None
 
     def gates(self, layers: list[Node]) -> None:
         """The product of two layers has become the residual of either."""
@@ -130,7 +140,7 @@ class _Joiner:
             if not (name := _activation(both[gate])) or not _is_affine(both[up]):
                 continue
             if (operands := self._operands([gate, up])) and self._wants(GATE, [gate, up]):
-                layer.inputs, layer.formula = [layer.inputs[0], *operands, None], both[up]
+                layer.inputs, layer.formula = [layer.inputs[0], *operands], both[up]
                 layer.settings = layer.settings | {"gate": name}
         self._finish()
 
@@ -148,7 +158,7 @@ class _Joiner:
             for layer, start, stop in zip(group, ends, ends[1:], strict=False):
                 part = {"rearrange": partial(_columns, start, stop)}
                 self._becomes[layer] = [Node("view", [whole], layer.output, part, label=layer.label)]
-            first.inputs, first.output = [first.inputs[0], *operands, None], whole
+            first.inputs, first.output = [first.inputs[0], *operands], whole
             self._becomes[first].insert(0, first)
         self._finish()
 

@@ -97,8 +97,8 @@ class _Lowering(Storage):
         order = channels_last(rank) if node.op in CONVOLUTIONS else in_order(node.output)
         if node.op == "dense" and not x.data:
             order = self._order_of_rows(x)
-        ordered, buffers = ("x", "residual", "x_scale", "x_zero", "residual_moments"), []
-        ordered += ("w",) * (node.op in CONVOLUTIONS)
+        ordered = ("x", "residual", "x_scale", "x_zero", "residual_moments", *["w"] * (node.op in CONVOLUTIONS))
+        buffers = []
         for name, own in input_types(node, dtype).items():
             value = node.given(name)
             is_ordered = name in ordered and len(value.shape) == rank

@@ -49,7 +49,8 @@ def join_norms(
         if at != _INPUT or not are_residuals or (later and not (norm.centred and first.output.shape[-1] > 1)):
             continue
         is_folded = norm.centred or highest(math.prod(x.shape[:-1])) > _FEW_ROWS
-        if is_folded and not (SIZES[x.dtype] == 2 and all(map(is_frozen, (first.inputs[1], *terms)))):
+        are_frozen = not first.given("scales") and all(map(is_frozen, (first.inputs[1], *terms)))
+        if is_folded and not (SIZES[x.dtype] == 2 and are_frozen):
             continue
         if not wants(FOLDED_NORM if is_folded else NORM, [first, *(layer for layer, _ in later)]):
             continue

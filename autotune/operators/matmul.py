@@ -25,7 +25,8 @@ def _normalize_dense(values: Values) -> None:
 
 
 def _define_dense(values: Values) -> Definition:
-    return projection.define(values) if projection.is_projection(values) else _define(values)
+    layer = _define(projection.layer_of(values))
+    return projection.define(values, layer) if projection.is_projection(values) else layer
 
 
 def _sizes(names: str) -> dict[str, Key]:

@@ -5,17 +5,20 @@ inputs are those of `NORM_INPUTS` that the keys call for. A row's moments are it
 it: one layer writes them, so that a later one can add the same normalized rows, which never reach memory.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from autotune.language.activations import ACTIVATIONS
-from autotune.language.definition import Definition, weight_scale
-from autotune.language.elementwise import B, C, expanded
-from autotune.language.expr import Axis, Expr, Tensor, call, compute, tensor, total
+from autotune.language.definition import Definition
+from autotune.language.elementwise import C
+from autotune.language.expr import Axis, Expr, Tensor, accesses, call, compute, substitute, tensor, total
 from autotune.language.reference import Array
-from autotune.operators import keys, products, quantization
+from autotune.operators import keys, products
 from autotune.operators.keys import Key, Values
+from autotune.spec.dtypes import FLOATS
 
 _EPS = 1e-5
 KEYS = {
@@ -35,8 +38,8 @@ def is_projection(values: Values) -> bool:
 
 
 def normalize(values: Values) -> None:
-    if is_projection(values) and quantization.is_quantized(values):
-        raise ValueError("gate and norm need arrays of one float type")
+    if is_projection(values) and (values["input_dtype"] or values["dtype"] not in FLOATS):
+        raise ValueError("gate and norm need an input and a result of one float type")
     if values["gate"] and any(values[key] for key in ("act", "residual", "post", "epilogue")):
         raise ValueError("gate is the whole epilogue, but for a bias")
     if values["eps"] < 0:
@@ -70,51 +73,49 @@ def _normalized(x: Tensor, values: Values, inputs: dict[str, Tensor]) -> tuple[T
     return compute("normed", (m, k), x.dtype, element), *[moments] * values["moments"]
 
 
-def define(values: Values) -> Definition:
-    m, n, k, dtype, epilogue = *(values[key] for key in ("m", "n", "k", "dtype")), products.epilogue_of(values)
-    halves, is_constant = (2,) * bool(values["gate"]), values["gain"] == "constant"
-    given = [tensor("x", (m, k), dtype), tensor("w", (*halves, n, k), dtype, values["weight"] == "constant")]
-    given += [tensor("bias", (*halves, n), dtype)] * (B in epilogue.walk())
-    given += [tensor("residual", (m, n), dtype)] * (C in epilogue.walk())
-    given += [tensor("gain", (k,), dtype, is_constant)] * bool(values["norm"])
-    given += [tensor("shift", (k,), dtype, is_constant)] * (values["norm"] == "layer")
+def layer_of(values: Values) -> Values:
+    """The dense layer within, which has the columns of both halves."""
+    own = {name: key.default for name, key in KEYS.items() if name != "residual_norm"}
+    return values | own | {"n": values["n"] * (2 if values["gate"] else 1)}
+
+
+def gated(values: Values, wide: Tensor, element: Callable[[Expr], Expr]) -> Tensor:
+    """`element` gives the layer's result in a column, for the row that is the first axis of `wide`."""
+    n, row, column = values["n"], wide.axes[0], Axis(values["n"], "column")
+    body = ACTIVATIONS[values["gate"]](element(column)) * element(column + n)
+    return Tensor("out", (wide.shape[0], n), wide.dtype, (row, column), body)
+
+
+def define(values: Values, layer: Definition) -> Definition:
+    """`layer` is the definition of `layer_of(values)`, with a plain residual."""
+    (m, n, k, dtype), output = (values[key] for key in ("m", "n", "k", "dtype")), layer.output
+    assert output.body is not None
+    reads, is_constant = {each.tensor.name: each for each in accesses(output.body)}, values["gain"] == "constant"
+    added = [tensor("gain", (k,), dtype, is_constant)] * bool(values["norm"])
+    added += [tensor("shift", (k,), dtype, is_constant)] * (values["norm"] == "layer")
     if values["residual_norm"]:
-        given += [tensor("residual_moments", (m, 2), "float32")]
-        given += [tensor(name, (n,), dtype) for name in ("residual_gain", "residual_shift")]
-    inputs = {each.name: each for each in given}
-    left, *moments = _normalized(inputs["x"], values, inputs) if values["norm"] else [inputs["x"]]
-
-    def residual(row: Axis, column: Axis) -> Expr:
-        if not values["residual_norm"]:
-            return inputs["residual"][row, column] if "residual" in inputs else C
-        mean, factor = (inputs["residual_moments"][row, at] for at in (0, 1))
-        standard = (inputs["residual"][row, column] - mean) * factor
-        return standard * inputs["residual_gain"][column] + inputs["residual_shift"][column]
-
-    def element(row: Axis, column: Axis) -> Expr:
-        def layer(*half: int) -> Expr:
-            along = Axis(k, "k")
-            y = total(left[row, along] * inputs["w"][*half, column, along], along)
-            bias = inputs["bias"][*half, column] if "bias" in inputs else B
-            return expanded(epilogue, [y, bias, residual(row, column)])
-
-        return ACTIVATIONS[values["gate"]](layer(0)) * layer(1) if halves else layer()
-
-    shapes = {each.name: each.shape for each in given} | ({"w": (2 * n, k), "bias": (2 * n,)} if halves else {})
-    return Definition(
-        tuple(given),
-        (compute("out", (m, n), dtype, element), *moments),
-        values["precision"],
-        shapes,
-        make_inputs=partial(_drawn, values, {name: shapes[name] for name in inputs}),
-    )
-
-
-def _drawn(values: Values, shapes: dict[str, tuple[int, ...]], rng: np.random.Generator) -> list[Array]:
-    """Long normal rows all have nearly the same moments, which would hide a norm that is skipped or misplaced."""
-    arrays = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    arrays["w"] *= weight_scale(values["k"])
+        added += [tensor("residual_moments", (m, 2), "float32")]
+        added += [tensor(name, (n,), dtype) for name in ("residual_gain", "residual_shift")]
+    inputs, normed, moments = {each.name: each for each in added}, dict[Expr, Expr](), list[Tensor]()
     if values["norm"]:
-        rows = (values["m"], 1)
-        arrays["x"] = (arrays["x"] + rng.uniform(-1, 1, rows)) * rng.uniform(0.5, 2, rows)
-    return list(arrays.values())
+        rows, *moments = _normalized(reads["x"].tensor, values, inputs)
+        normed[reads["x"]] = rows[reads["x"].indices]
+    if values["residual_norm"]:
+        (row, column), (both, gain, shift) = output.axes, added[-3:]
+        normed[reads["residual"]] = (reads["residual"] - both[row, 0]) * both[row, 1] * gain[column] + shift[column]
+    body, column = substitute(output.body, normed), output.axes[1]
+    output = (
+        gated(values, output, lambda at: substitute(body, {column: at}))
+        if values["gate"]
+        else replace(output, body=body)
+    )
+    make_inputs = partial(_drawn, values, layer, added)
+    return replace(layer, inputs=(*layer.inputs, *added), outputs=(output, *moments), make_inputs=make_inputs)
+
+
+def _drawn(values: Values, layer: Definition, added: list[Tensor], rng: np.random.Generator) -> list[Array]:
+    """Long normal rows all have nearly the same moments, which would hide a norm that is skipped or misplaced."""
+    arrays, rows = layer.random_inputs(int(rng.integers(1 << 31))), (values["m"], 1)
+    if values["norm"]:
+        arrays["x"] = (arrays["x"].astype(np.float32) + rng.uniform(-1, 1, rows)) * rng.uniform(0.5, 2, rows)
+    return [*arrays.values(), *(rng.standard_normal(each.shape) for each in added)]

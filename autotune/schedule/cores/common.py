@@ -6,11 +6,11 @@ from functools import lru_cache
 
 from autotune.codegen.kernels.gemm.packing import with_aligned_k
 from autotune.codegen.kernels.gemm.problem import Contraction, split_k
-from autotune.codegen.kernels.gemm.projection import as_one_product, is_one_product
+from autotune.codegen.kernels.gemm.projection import WithGain, as_one_product, in_stages, is_one_product, layer_within
 from autotune.codegen.kernels.gemm.quantized import Stored, stored_weight, with_codes
 from autotune.codegen.kernels.map import plain_map
 from autotune.codegen.plan import Stage
-from autotune.operators.projection import is_projection
+from autotune.language.expr import Tensor
 from autotune.operators.task import Task
 from autotune.schedule.knobs import Config, Knobs
 from autotune.schedule.registry import Schedule
@@ -28,6 +28,7 @@ class Setting:
     device: DeviceInfo
     precision: str | None
     stored: Stored | None = None  # a quantized weight
+    later: tuple[Tensor, ...] = ()  # the outputs that stages after the core's write
 
     @property
     def suits_tensor_cores(self) -> bool:
@@ -58,6 +59,7 @@ class Core:
     stages: Callable[[Setting, Knobs], list[Stage]]
     suggest: Callable[[Setting], Iterable[Config]]
     sums_rows: bool = False  # whether it can add up a problem's `row_sums`
+    reads_elements: bool = False  # whether it reads its operands through `Operand.read` alone, in any order
 
 
 def block_sizes(device: DeviceInfo, most: int) -> list[int]:
@@ -69,29 +71,37 @@ def block_sizes(device: DeviceInfo, most: int) -> list[int]:
 
 
 @lru_cache(maxsize=256)
-def _setting(task: Task, device: DeviceInfo) -> Setting:
-    if stored := stored_weight(task):
-        problem = with_codes(task, stored, device)
-    else:
-        problem = as_one_product(task) if is_projection(task.values) else Contraction.of(task.definition.output)
-    return Setting(problem, device, task.definition.precision, stored)
+def _setting(task: Task, device: DeviceInfo, reads_elements: bool) -> Setting | None:
+    """None where only the sketches serve. Codes have none, so a gate or a norm that a core cannot take runs apart."""
+    layer, precision = layer_within(task), task.definition.precision
+    stored = stored_weight(layer)
+    problem = with_codes(layer, stored, device) if stored else Contraction.of(layer.definition.output)
+    if stored and not (reads_elements and is_one_product(task)):
+        problem, later = in_stages(task, problem)
+        return Setting(problem, device, precision, stored, later)
+    joined = as_one_product(task, problem) if is_one_product(task) else None
+    is_usable = joined and (reads_elements or not isinstance(joined.a, WithGain))
+    return Setting(joined, device, precision, stored) if joined and is_usable else None
 
 
 def schedule_for(template: str, op: str, core: Core) -> Schedule:
     """Computes the operator's own definition on `core`."""
 
+    def setting(task: Task, device: DeviceInfo) -> Setting:
+        found = _setting(task, device, core.reads_elements)
+        assert found is not None
+        return found
+
     def applies(task: Task, device: DeviceInfo) -> bool:
-        if not is_one_product(task):
-            return False
-        setting = _setting(task, device)
-        return (core.sums_rows or not setting.problem.row_sums) and core.applies(setting)
+        own = _setting(task, device, core.reads_elements)
+        return own is not None and (core.sums_rows or not own.problem.row_sums) and core.applies(own)
+
+    def stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:
+        own = setting(task, device)
+        return [*core.stages(own, knobs), *(plain_map(output, device) for output in own.later)]
 
     return Schedule(
-        f"{template}.{core.name}",
-        op,
-        applies=applies,
-        stages=lambda task, device, knobs: core.stages(_setting(task, device), knobs),
-        suggest=lambda task, device: core.suggest(_setting(task, device)),
+        f"{template}.{core.name}", op, applies, stages, lambda task, device: core.suggest(setting(task, device))
     )
 
 

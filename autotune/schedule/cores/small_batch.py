@@ -52,4 +52,4 @@ def _applies(setting: Setting) -> bool:
     return lowest(setting.problem.m) <= _MOST_ROWS and not (setting.stored and setting.device.is_cpu)
 
 
-SMALL_BATCH = Core("small_batch", _applies, _stages, _suggest, sums_rows=True)
+SMALL_BATCH = Core("small_batch", _applies, _stages, _suggest, sums_rows=True, reads_elements=True)

@@ -129,6 +129,14 @@ class Contraction:
         return self.batch * self.m * self.n * self.sum.length / (tiles * tile_m * tile_n * k)
 
 
+def with_sum(problem: Contraction, value: Expr, *needed: Tensor) -> Contraction:
+    """`value` takes the place of the sum, which it holds. Earlier stages compute what is `needed`."""
+    outputs = tuple(
+        replace(each, body=substitute(each.body, {problem.sum: value})) for each in problem.outputs if each.body
+    )
+    return replace(problem, outputs=outputs, packed=(*problem.packed, *((each, None) for each in needed)))
+
+
 @lru_cache(maxsize=1024)
 def split_k(problem: Contraction, splits: int) -> tuple[Contraction, list[Tensor]]:
     """The problem that writes `splits` partial sums, and the outputs that add them in order and apply the epilogue."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from autotune.codegen.kernels.gemm.problem import Contraction
+from autotune.codegen.kernels.gemm.problem import Contraction, with_sum
 from autotune.codegen.tiles.codes import RUN_WORDS, SLICE, Coded, centre_of, per_word
 from autotune.language.expr import Access, Axis, Expr, Reduce, Tensor, as_expr, call, compute, flat, substitute, total
 from autotune.language.linear import linear_indices, stays_inside
@@ -81,14 +81,6 @@ def with_float_input(problem: Contraction, dtype: str) -> Contraction:
     return replace(problem, a=replace(problem.a, access=replace(problem.a.access, tensor=wide)), packed=((wide, None),))
 
 
-def _with_sum(problem: Contraction, value: Expr, *needed: Tensor) -> Contraction:
-    """`value` takes the place of the sum, which it holds."""
-    outputs = tuple(
-        replace(each, body=substitute(each.body, {problem.sum: value})) for each in problem.outputs if each.body
-    )
-    return replace(problem, outputs=outputs, packed=(*problem.packed, *((each, None) for each in needed)))
-
-
 @lru_cache(maxsize=256)
 def as_stored(task: Task) -> Contraction:
     """Of eight-bit operands. x's zero point, times the sum of the weights that meet no padding, comes off later."""
@@ -119,7 +111,7 @@ def as_stored(task: Task) -> Contraction:
     shape = [*(most + 1 for _, most in counts), *(axis.extent for axis in lines)]
     table = compute("inside_sums", shape, "int32", inside) if taps else sums
     correction = over(centred.axes[:1], a.axes[:1], zero) * table[*(count for count, _ in counts), *lines]
-    return _with_sum(replace(problem, a=a), problem.sum - correction, *dict.fromkeys((sums, table)))
+    return with_sum(replace(problem, a=a), problem.sum - correction, *dict.fromkeys((sums, table)))
 
 
 def _cut_taps(access: Access, k_axes: Sequence[Axis]) -> dict[Axis, list[tuple[Expr, int]]]:
@@ -154,7 +146,7 @@ def _normalized(problem: Contraction, stored: Stored) -> tuple[Contraction, Call
         own = call("where", which < 1, *stored.factors(line, group))
         return own / call("maximum", most[line], 1e-30)
 
-    return _with_sum(problem, problem.sum * most[flat((*problem.b.batch_axes, *problem.b.axes))], most), factor
+    return with_sum(problem, problem.sum * most[flat((*problem.b.batch_axes, *problem.b.axes))], most), factor
 
 
 def _coded(

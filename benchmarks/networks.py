@@ -1,9 +1,10 @@
-"""Tunes whole networks and times them against PyTorch, on a CUDA GPU: float16, batch 8, all in CUDA graphs.
+"""Tunes whole networks and times them against PyTorch and Inductor, on a CUDA GPU, all in CUDA graphs.
 
-Usage: python benchmarks/networks.py FOLDER [NAME...] [--trials N] [--time-budget 5m] [--live]
+Usage: python benchmarks/networks.py FOLDER [NAME...] [--trials N] [--time-budget 2m] [--live] [--inductor MODE...]
        python benchmarks/networks.py FOLDER [NAME...] --batches 32 [--trials N]
 
-Each network has a process, so that they compile side by side. They use the GPU in turns. With --batches, a network
+Each network has a process, so that they compile side by side. They use the GPU in turns. An error is the norm of the
+difference from float32, over the result's. FOLDER/NAME.json lists each contender's kernels. With --batches, a network
 that is loaded once for every batch up to that is timed against those of one batch, and by default nothing is tuned.
 """
 
@@ -13,7 +14,6 @@ import multiprocessing
 import statistics
 import time
 import warnings
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
@@ -21,81 +21,121 @@ from pathlib import Path
 from filelock import FileLock
 
 import autotune
+from autotune.dispatch.scope import TaskCounts
 from autotune.networks.tasks import model_tasks
 
-BATCH = 8
-# ResNet-50 goes through both front ends, and DETR's attention needs PyTorch.
-FRONT_ENDS = {
+BATCH = 8  # of the convolutional networks
+CALLS = 2  # in a graph
+CNNS = {
     "resnet50": ("onnx", "torch"),
     "efficientnet_v2_s": ("onnx",),
     "deeplabv3_mobilenet": ("onnx",),
     "yolov5l": ("onnx",),
     "detr_r50": ("torch",),
 }
+TRANSFORMERS = ("bert_b8", "bert_b1", "vit_b8", "llama_token", "llama_prompt", "llama_token_4bit")
+FRONT_ENDS = CNNS | dict.fromkeys(TRANSFORMERS, ("torch",))
+INDUCTOR = {
+    "default": {},
+    "frozen": {"freezing": True},
+    "max-autotune": {"freezing": True, "max_autotune": True, "coordinate_descent_tuning": True},
+}
 _contest = None  # in a network's process
 
 
 class Contest:
-    def __init__(self, name: str, folder: Path, live: bool) -> None:
+    def __init__(self, name: str, options: argparse.Namespace) -> None:
+        import torch
+        from torch._inductor.runtime.benchmarking import benchmarker
+
+        self.name, self.model_file = name, options.folder / f"{name}.onnx"
+        self.gpu, self.counts, self.ways = FileLock(options.folder / "gpu.lock"), TaskCounts(), {}
+        # Inductor and cuDNN pick kernels by timing them, for which they have the GPU to themselves.
+        benchmarker.benchmark_gpu = self.alone(benchmarker.benchmark_gpu)
+        torch.backends.cudnn.allow_tf32 = False
+        theirs, ours = self.alone(self.cnn if name in CNNS else self.transformer)()
+        torch.backends.cudnn.benchmark, self.ways["pytorch"] = True, theirs
+        for mode in options.inductor:
+            self.ways[f"inductor, {mode}"] = self.compiled(theirs, "inductor", INDUCTOR[mode])
+        for label, front_end, residuals in self.ours():
+            if front_end == "torch":
+                self.ways[label] = self.compiled(
+                    ours, "autotune", options={"residual_fusion": residuals, "freeze": True}
+                )
+            else:
+                self.count(model_tasks(self.model_file, dtype="float16", residual_fusion=residuals).counts)
+        if options.live and "torch" in FRONT_ENDS[name]:
+            self.ways["torch, live weights"] = self.compiled(ours, "autotune")
+
+    def alone(self, function):
+        import torch
+
+        def run(*arguments, **keywords):
+            with self.gpu:
+                results = function(*arguments, **keywords)
+                if not torch.cuda.is_current_stream_capturing():
+                    torch.cuda.synchronize()
+                return results
+
+        return run
+
+    def cnn(self):
+        """PyTorch's model, and ours."""
         import models
         import torch
 
-        self.name, self.model_file, self.gpu = name, folder / f"{name}.onnx", FileLock(folder / "gpu.lock")
-        self.counts = Counter()
-        with self.gpu:
-            model = models.build(name, models.SIDES[name], "cuda")
-            images = torch.randn(BATCH, 3, *models.SIDES[name], device="cuda").half()
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                self.expected = as_list(model(images.float()))
-            folded = models.with_norms_folded(model).half()
-            for weight in (each for each in folded.parameters() if each.ndim == 4):
-                weight.data = weight.data.to(memory_format=torch.channels_last)
-            if "onnx" in FRONT_ENDS[name]:
-                torch.onnx.export(model, (images.float(),), self.model_file, dynamo=False)
-            self.images = {"onnx": images, "torch": images.contiguous(memory_format=torch.channels_last)}
-            torch.cuda.synchronize()
-        torch.backends.cudnn.benchmark = True
-        self.ways = {"pytorch": folded, "torch.compile": self.compiled(folded, "inductor")}
-        if name == "resnet50":
+        model = models.build(self.name, models.SIDES[self.name], "cuda")
+        images = torch.randn(BATCH, 3, *models.SIDES[self.name], device="cuda").half()
+        self.expected = as_list(model(images.float()))
+        folded = models.with_norms_folded(model).half()
+        for weight in (each for each in folded.parameters() if each.ndim == 4):
+            weight.data = weight.data.to(memory_format=torch.channels_last)
+        if "onnx" in FRONT_ENDS[self.name]:
+            torch.onnx.export(model, (images.float(),), self.model_file, dynamo=False)
+        self.inputs = {"onnx": [images], "torch": [images.contiguous(memory_format=torch.channels_last)]}
+        if self.name == "resnet50":
             self.ways["cudnn fused"] = models.wired_by_hand(folded)
-        for label, front_end, residuals in self.ours():
-            if front_end == "torch":
-                options = {"residual_fusion": residuals, "freeze": True}
-                self.ways[label] = self.compiled(model.half(), "autotune", options=options)
-            else:
-                self.counts |= model_tasks(self.model_file, dtype="float16", residual_fusion=residuals).counts
-        if live and "torch" in FRONT_ENDS[name]:
-            self.ways["torch, live weights"] = self.compiled(model.half(), "autotune")
+        return folded, model.half()
+
+    def transformer(self):
+        """Likewise."""
+        import torch
+        from transformer_models import MODELS, in_four_bits
+
+        torch.manual_seed(0)
+        make, dtype = MODELS[self.name]
+        with torch.device("cuda"):
+            model, inputs = make()
+        both = in_four_bits(model.eval()) if self.name.endswith("4bit") else (model.eval(), model)
+        self.expected = [model(*inputs)]
+        self.inputs = {"torch": [x.to(dtype) if x.is_floating_point() else x for x in inputs]}
+        return [each.to(dtype) for each in both]
 
     def ours(self):
         for front_end in FRONT_ENDS[self.name]:
-            if front_end == FRONT_ENDS[self.name][0]:
+            if self.name in CNNS and front_end == FRONT_ENDS[self.name][0]:
                 yield f"{front_end}, activations only", front_end, False
             yield front_end, front_end, True
 
-    def compiled(self, model, backend: str, **options):
-        """Its first run picks cuDNN's and Triton's kernels by timing them, so for that it has the GPU to itself."""
+    def count(self, counts: TaskCounts) -> None:
+        self.counts |= counts
+        self.counts.add_network(counts.finals, counts.rivals)
+
+    def compiled(self, model, backend: str, settings=None, **options):
         import torch
+        from torch._inductor import config
 
         def compile_graph(graph, inputs):
             function = torch._dynamo.lookup_backend(backend)(graph, inputs, **options)
+            return self.alone(function) if backend == "inductor" else function  # ours compiles at its first call
 
-            def run(*arguments):
-                with self.gpu:
-                    results = function(*arguments)
-                    if not torch.cuda.is_current_stream_capturing():
-                        torch.cuda.synchronize()
-                    return results
-
-            return run
-
-        fast = torch.compile(model, backend=compile_graph, dynamic=False, fullgraph=True)
+        fast = config.patch(settings or {})(torch.compile(model, backend=compile_graph, dynamic=False, fullgraph=True))
         with autotune.collect() as tasks:
-            fast(self.images["torch"])
-        self.counts |= tasks.counts
+            fast(*self.inputs["torch"])
+        self.count(tasks.counts)
         return fast
 
-    def measure(self, log: Path) -> dict[str, dict[str, float]]:
+    def measure(self, log: Path) -> dict[str, dict]:
         from autotune.jobs.side_by_side import medians
         from autotune.jobs.torch_peers import graph_timer
 
@@ -105,18 +145,31 @@ class Contest:
                 if front_end == "onnx":
                     self.ways[label] = autotune.load_model(self.model_file, "cuda", None, "float16", residuals)
             for label, way in self.ways.items():
-                x = self.images["onnx" if label.startswith("onnx") else "torch"]
-                pairs = zip(as_list(way(x)), self.expected, strict=True)
+                inputs = self.inputs["onnx" if label.startswith("onnx") else "torch"]
+                pairs = zip(as_list(way(*inputs)), self.expected, strict=True)
                 errors[label] = max(float((got - want).norm() / want.norm()) for got, want in pairs)
-                samplers[label] = graph_timer(way, [x], calls=2)
-            return {"seconds": medians(samplers, is_cpu=False), "errors": errors}
+                samplers[label] = graph_timer(lambda own, way=way: way(*own), [inputs], CALLS)
+            seconds = medians(samplers, is_cpu=False)
+            kernels = {label: kernels_of(sampler) for label, sampler in samplers.items()}
+        return {"seconds": seconds, "errors": errors, "kernels": kernels}
+
+
+def kernels_of(sampler) -> dict[str, tuple[float, float]]:
+    """By name, the launches and the microseconds of one call. Kernels that overlap each count in full."""
+    from torch.profiler import ProfilerActivity, profile
+
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        sampler()
+    calls = 2 * CALLS  # a sample replays its graph twice
+    found = (each for each in trace.key_averages() if each.device_time_total)
+    return {each.key[:100]: (each.count / calls, each.device_time_total / calls) for each in found}
 
 
 def as_list(outputs):
     return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
 
 
-def prepare(name: str, folder: Path, live: bool) -> Counter:
+def prepare(name: str, options: argparse.Namespace) -> None:
     import torch
 
     global _contest
@@ -124,12 +177,17 @@ def prepare(name: str, folder: Path, live: bool) -> Counter:
     warnings.simplefilter("error", autotune.AutotuneWarning)
     warnings.filterwarnings("ignore", ".*freeze", autotune.AutotuneWarning)
     torch.set_grad_enabled(False)
-    _contest = Contest(name, folder, live)
-    return _contest.counts
+    _contest = Contest(name, options)
 
 
-def measure(log: Path) -> dict[str, dict[str, float]]:
-    return _contest.measure(log)
+def tune_and_measure(options: argparse.Namespace) -> dict[str, dict]:
+    log, start = options.folder / "networks.log", time.monotonic()
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", autotune.AutotuneWarning)
+        autotune.tune(
+            _contest.counts, "cuda", options.trials or 32, log, time_budget=options.time_budget, progress=False
+        )
+    return {"tuning": time.monotonic() - start, "workloads": len(_contest.counts)} | _contest.measure(log)
 
 
 def range_against_fixed(name: str, folder: Path, most: int, trials: int, time_budget: str | None) -> None:
@@ -182,46 +240,48 @@ def range_against_fixed(name: str, folder: Path, most: int, trials: int, time_bu
         print(f"  range {times['range'] * 1e6:.0f} us, fixed {times['fixed'] * 1e6:.0f} us: {share:.2f}", flush=True)
 
 
-def report(results: dict[str, dict[str, dict[str, float]]]) -> None:
-    for name, result in results.items():
-        print(f"{name}: microseconds, PyTorch's time over it, and the relative error against float32")
-        for label, seconds in result["seconds"].items():
-            ratio = result["seconds"]["pytorch"] / seconds
-            print(f"  {label:26}{seconds * 1e6:8.0f}{ratio:7.2f}{result['errors'][label]:10.1e}")
-    gains = [each["seconds"]["torch.compile"] / each["seconds"][FRONT_ENDS[name][0]] for name, each in results.items()]
-    print(f"torch.compile's time over ours, geometric mean: {statistics.geometric_mean(gains):.2f}")
+def report(name: str, result: dict) -> float:
+    """Returns the best of Inductor's times over ours."""
+    seconds = result["seconds"]
+    best = min(each for label, each in seconds.items() if label.startswith("inductor"))
+    print(f"{name}: {result['workloads']} workloads tuned in {result['tuning']:.0f} s")
+    print(f"  {'':26}{'us':>8}{'Inductor / it':>15}{'error':>10}{'kernels':>9}")
+    for label, own in seconds.items():
+        launches = sum(count for count, _ in result["kernels"][label].values())
+        print(
+            f"  {label:26}{own * 1e6:8.0f}{best / own:15.2f}{result['errors'][label]:10.1e}{launches:9.0f}", flush=True
+        )
+    return best / seconds[FRONT_ENDS[name][0]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*")
+    parser.add_argument("names", nargs="*", help=", ".join(FRONT_ENDS))
     parser.add_argument("--trials", type=int)
     parser.add_argument("--batches", type=int, help="the largest of a range")
     parser.add_argument("--time-budget", help="for each network")
     parser.add_argument("--live", action="store_true", help="time our backend with live weights as well as frozen")
+    parser.add_argument("--inductor", nargs="+", choices=INDUCTOR, default=list(INDUCTOR))
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     if options.batches:
         for name in options.names or ["resnet50"]:
             range_against_fixed(name, options.folder, options.batches, options.trials or 0, options.time_budget)
         return
-    log, spawn = options.folder / "networks.log", multiprocessing.get_context("spawn")
-    start = time.monotonic()
+    spawn, start, gains = multiprocessing.get_context("spawn"), time.monotonic(), []
     processes = {name: ProcessPoolExecutor(1, spawn) for name in options.names or FRONT_ENDS}
-    preparing = {
-        name: process.submit(prepare, name, options.folder, options.live) for name, process in processes.items()
-    }
-    tasks = {name: future.result() for name, future in preparing.items() if not failed(name, future)}
+    preparing = {name: process.submit(prepare, name, options) for name, process in processes.items()}
+    ready = [name for name, future in preparing.items() if not failed(name, future)]
     print(f"Compiled in {time.monotonic() - start:.0f} s", flush=True)
-    for name, counts in tasks.items():
-        start = time.monotonic()
-        autotune.tune(counts, "cuda", options.trials or 32, log, time_budget=options.time_budget, progress=False)
-        print(f"{name}: {len(counts)} workloads tuned in {time.monotonic() - start:.0f} s", flush=True)
-    measuring = {name: processes[name].submit(measure, log) for name in tasks}
-    results = {name: future.result() for name, future in measuring.items() if not failed(name, future)}
-    (options.folder / "networks.json").write_text(json.dumps(results, indent=1))
-    report(results)
+    for name in ready:
+        if not failed(name, future := processes[name].submit(tune_and_measure, options)):
+            (options.folder / f"{name}.json").write_text(json.dumps(future.result(), indent=1))
+            gains.append(report(name, future.result()))
+        processes[name].shutdown()
+    if gains:
+        print(f"Inductor's time over ours, geometric mean: {statistics.geometric_mean(gains):.2f}")
+    raise SystemExit(len(gains) < len(processes))
 
 
 def failed(name: str, future) -> bool:

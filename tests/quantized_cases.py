@@ -31,6 +31,12 @@ EIGHT_BIT = [
     "conv2d:n=2,h=9,w=10,ci=32,co=32,kernel=3,pad=1,dtype=int8,weight_dtype=int8,x_scale=one,x_zero=true,act=relu",
     "conv2d:n=2,h=7,w=6,ci=12,co=12,kernel=3,pad=0x0x1x1,groups=12,input_dtype=int8,weight_dtype=int8,x_zero=true",
 ]
+QDQ = [
+    "conv2d:n=2,h=9,w=10,ci=32,co=64,kernel=1,dtype=int8,weight_dtype=int8,x_scale=one,x_zero=true,out_zero=true,"
+    "qdq=int8,bias=true,residual=add,post=relu",
+    "dense:m=9,n=37,k=70,dtype=float16,input_dtype=uint8,weight_dtype=int8,qdq=uint8,bias=true,act=relu,residual=mul",
+    f"dense:m=5,n=32,k=96,input_dtype={FLOAT8},weight_dtype={FLOAT8},qdq={FLOAT8},post=sigmoid",
+]
 
 
 def codes(dtype, *shape, seed=0):

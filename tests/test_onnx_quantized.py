@@ -9,16 +9,18 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from helpers import CPU, assert_right, normal
+from helpers import CPU, assert_right, cpu_info, normal, record_of, space_of
 from onnx import helper
 from onnx_models import Model, attention, by_the_definitions, detector, segmenter
 from onnxruntime import quantization
 
 import autotune
 from autotune import WorkloadError
+from autotune.logs.files import write_log
 from autotune.networks.fusion import fuse
 from autotune.networks.lowering import lower
 from autotune.networks.onnx import read_model
+from autotune.networks.patterns.logged import logged_apart
 
 pytestmark = pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
 
@@ -114,15 +116,58 @@ def encoder(shape=(2, 5, 16)):
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
-@pytest.mark.parametrize(("per_channel", "dtype"), [(False, "QUInt8"), (True, "QInt8")])
-def test_a_resnet_runs_on_codes(tmp_path, form, per_channel, dtype):
+@pytest.mark.parametrize(
+    ("per_channel", "dtype", "symmetric"), [(False, "QUInt8", False), (True, "QInt8", False), (True, "QInt8", True)]
+)
+def test_a_resnet_runs_on_codes(tmp_path, form, per_channel, dtype, symmetric):
+    """With symmetric codes, each ReLU stays, between conversions of its own."""
     options = {"quant_format": quantization.QuantFormat[form], "activation_type": quantization.QuantType[dtype]}
-    image = normal(2, 3, 8, 8)
+    options["extra_options"], image = {"ActivationSymmetric": symmetric}, normal(2, 3, 8, 8)
     workloads = checked(quantized(resnet(), tmp_path, image, per_channel=per_channel, **options), image)
-    block = ["conv2d", "conv2d", "net.compute"]
-    assert ops_in(workloads[1:-1]) == ["conv2d", "net.compute", *block, *block, "net.compute", "dense"]
+    assert ops_in(workloads) == ["net.compute", "conv2d", "net.compute", *["conv2d"] * 4, "net.compute", "dense"]
     assert all(f"dtype={dtype[1:].lower()}" in each for each in workloads[:-1])
-    assert workloads[3:6] == workloads[6:9]
+    assert workloads[3:5] == workloads[5:7] and f"qdq={dtype[1:].lower()},bias=true,residual=add" in workloads[4]
+
+
+def test_the_parts_run_where_only_they_are_logged(tmp_path):
+    model, device = quantized(resnet(), tmp_path, normal(2, 3, 8, 8)), cpu_info()
+    matches = fuse(read_model(model).graph)
+    fuse(parts := read_model(model).graph, apart=matches)
+    tasks = [step.task for step in lower(parts).steps]
+    assert len(tasks) == 12 and not any("qdq" in str(task) for task in tasks)
+    write_log(
+        tmp_path / "parts.log", [record_of(task, space_of(task, device).default) for task in set(map(str, tasks))]
+    )
+    with autotune.apply_best(tmp_path / "parts.log"):
+        assert logged_apart(read_model(model).graph, True, device) == set(matches)
+    assert fuse(read_model(model).graph, residuals=False) == matches[1:]
+
+
+def layer(m, x, dtype=U8):
+    w = m.DequantizeLinear(codes(I8, 8, 8), scales(8) / 3, axis=1)
+    return rounded(m, m.Add(m.MatMul(x, w), normal(8)), 0.0173, dtype(101))
+
+
+AFTER_CODES = {
+    "activation": (lambda m, x, y: rounded(m, m.Sigmoid(y), 0.004), "qdq=uint8,bias=true,post=sigmoid", 3),
+    "other codes": (lambda m, x, y: rounded(m, y, 0.0537913, I8(3)), "out_zero=true,qdq=uint8,bias=true", 3),
+    "floats": (lambda m, x, y: m.Relu(m.Mul("x", y)), "qdq=uint8,bias=true,residual=mul,post=relu", 2),
+    "softmax": (lambda m, x, y: m.Softmax(y), "x_zero=true,qdq=uint8,bias=true", 3),
+    "two layers": (lambda m, x, y: rounded(m, m.Add(y, layer(m, x)), 0.0537913), "qdq=uint8,bias=true,residual=add", 4),
+    "a residual to decode": (lambda m, x, y: m.Add(x, y), None, 3),
+    "a residual of other codes": (lambda m, x, y: rounded(m, m.Add(x, y), 0.0537913, I8(3)), None, 3),
+    "a second reader": (lambda m, x, y: m.Sub(rounded(m, m.Add(x, y), 0.0537913), y), None, 3),
+    "a mean": (lambda m, x, y: m.ReduceMean(y), None, 3),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_CODES)
+def test_a_product_decodes_its_own_codes_where_that_saves_a_kernel(name):
+    (rest, keys, steps), m = AFTER_CODES[name], Model(x=(40, 8))
+    x = rounded(m, "x")
+    workloads = checked(finished(m, rest(m, x, layer(m, x))), normal(40, 8))
+    assert len(workloads) == steps
+    assert [each.endswith(keys) for each in workloads if "qdq" in each] == [True] * bool(keys)
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
@@ -171,7 +216,7 @@ def test_codes_on_a_device(target):
     y = m.AveragePool(rounded(m, m.Relu(m.Add(x, y)), 0.0517, U8(0)), kernel_shape=[3, 3], pads=[1] * 4)
     model, x = finished(m, m.QuantizeLinear(y, 0.04173, U8(3)), dtype="uint8"), normal(2, 4, 5, 5)
     network = autotune.load_model(model, target, {"x": ("1..3", 4, 5, 5)})
-    assert ops_in(map(str, network.tasks)) == ["net.compute", "conv2d", "net.compute", "net.compute"]
+    assert ops_in(map(str, network.tasks)) == ["net.compute", "conv2d", "net.compute"]
     np.testing.assert_array_equal(network(x)[0], expected(model, x)[0])
 
 
@@ -243,8 +288,10 @@ def test_weights_that_are_quantized_at_load_time_and_a_scale_for_each_row():
 def test_a_layer_in_float8():
     m, zero = Model(21, x=(2, 32)), np.zeros((), ml_dtypes.float8_e4m3fn)
     y = m.MatMul(rounded(m, "x", 0.01, zero), m.DequantizeLinear(codes(zero.dtype, 32, 8, bits=4), 0.1, zero))
-    [_, product, _] = checked(finished(m, rounded(m, y, 0.1, zero)), normal(2, 32))
-    assert product == "dense:m=2,n=8,k=32,dtype=float8_e4m3fn,weight_dtype=float8_e4m3fn,x_scale=one"
+    [_, product] = checked(finished(m, rounded(m, y, 0.1, zero)), normal(2, 32))
+    assert (
+        product == f"dense:m=2,n=8,k=32,input_dtype={zero.dtype},weight_dtype={zero.dtype},x_scale=one,qdq={zero.dtype}"
+    )
 
 
 def test_a_requantization_is_kept():

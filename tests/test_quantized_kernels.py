@@ -17,9 +17,9 @@ from helpers import (
     random_configs,
     space_of,
 )
-from quantized_cases import EIGHT_BIT, FLOAT8, WEIGHT_ONLY, codes
+from quantized_cases import EIGHT_BIT, FLOAT8, QDQ, WEIGHT_ONLY, codes
 
-from autotune import Task
+from autotune import Task, WorkloadError
 from autotune.jobs.unquantized import in_floats
 from autotune.language.reference import evaluate
 from autotune.runtime import nvrtc
@@ -41,6 +41,8 @@ def test_the_plain_cores_are_right():
         (EIGHT_BIT[7], cpu, "window", {}),
         (WEIGHT_ONLY[2], gpu, "simt", {"tile_k": 8}),
         (WEIGHT_ONLY[0], gpu, "small_batch", {"rows": 1, "columns": 1}),
+        (QDQ[0], cpu, "cpu", {"vector": 4, "vectors": 1}),
+        (QDQ[1], gpu, "simt", {"tile_k": 8}),
     ]
     assert failures([space_of(w, device, core, **fixed).default for w, device, core, fixed in cases], CPU) == []
 
@@ -65,6 +67,8 @@ def test_the_plain_cores_are_right():
         (EIGHT_BIT[4], HOPPER, "mma", {}),
         (EIGHT_BIT[5], AMPERE, "mma", {}),
         (EIGHT_BIT[6], HOPPER, "wgmma", {"patches": True}),
+        (QDQ[0], HOPPER, "wgmma", {"store": "tma"}),
+        (QDQ[2], HOPPER, "mma", {}),
     ],
 )
 def test_a_gpus_cores_are_right(workload, device, core, fixed):
@@ -106,6 +110,19 @@ def test_scales_and_zero_points_that_float16_cannot_hold():
     assert_right(got.view(np.float32).reshape(8, 8), want, "float16")
 
 
+def test_qdq_rounds_between_the_two_activations():
+    task = Task.parse("dense:m=6,n=1,k=1,weight_dtype=int8,post=relu,residual=add,act=relu6,bias=true,qdq=uint8")
+    assert str(task).endswith("weight_dtype=int8,qdq=uint8,bias=true,act=relu6,residual=add,post=relu")
+    assert len({Task.parse(f"dense:m=6,n=1,k=1,weight_dtype=int8,qdq=int8,{key}=silu") for key in ("act", "post")}) == 2
+    given = {"x": [-3, -0.75, -0.25, 0.1, 4.2, 0], "w": 1, "scales": 1, "bias": 1, "residual": [0.1] * 5 + [-2]}
+    given |= {"qdq_scale": 0.5, "qdq_zero": 247}
+    inputs = {t.name: np.array(given[t.name], t.dtype).reshape(t.shape) for t in task.definition.inputs}
+    assert_right(evaluate(task.definition.output, inputs).ravel(), np.array([0.1, 0.1, 1.1, 1.1, 4.1, 0]))
+    for keys in ("qdq=int8", "weight_dtype=int8,qdq=int8,epilogue=a/exp"):
+        with pytest.raises(WorkloadError, match="qdq needs"):
+            Task.parse(f"dense:m=6,n=1,k=1,{keys}")
+
+
 def test_all_of_a_gpus_configs_share_one_packed_weight():
     workload = "dense:m=16,n=512,k=1024,dtype=bfloat16,weight_dtype=uint4,group=128"
     candidates = random_configs(workload, H100, None, 12, pack_a=[False])
@@ -133,7 +150,7 @@ def test_the_kernels_compile():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("workload", WEIGHT_ONLY + EIGHT_BIT)
+@pytest.mark.parametrize("workload", WEIGHT_ONLY + EIGHT_BIT + QDQ)
 def test_random_configs_on_a_gpu(workload):
     assert failures(random_configs(workload, describe(resolve("cuda")), None, 8), "cuda") == []
 

@@ -1,7 +1,9 @@
 """Moves `quantize` and `dequantize` nodes to where others can take them in. No rounding is added or dropped."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from autotune.language.elementwise import A, op_on
 from autotune.networks.definitions.convolutions import pool, slides_in, whole_product
 from autotune.networks.definitions.joining import concat
 from autotune.networks.definitions.quantization import CONVERSIONS, element_of
@@ -14,9 +16,23 @@ from autotune.operators.products import PRODUCTS
 from autotune.spec.dtypes import DTYPES, FLOATS
 from autotune.spec.sizes import variables
 
+_DEFINED_REDUCTIONS = ("sum", "mean", "max", "min")
+
 
 def is_per_tensor(conversion: Node) -> bool:
     return all(each.size == 1 for each in conversion.inputs[1:] if each)
+
+
+def are_alike(ours: Sequence[Value | None], theirs: Sequence[Value | None]) -> bool:
+    """Of two conversions' scales and zero points."""
+    pairs = zip(ours, theirs, strict=True)
+    return all(a is b or (a and b and a.number is not None and a.number == b.number) for a, b in pairs)
+
+
+def needs_floats(reader: Node) -> bool:
+    """Whether a `dequantize` before it would be a kernel of its own. A product has taken any codes that it can."""
+    is_reduction = reader.op == "reduce" and reader.settings["kind"] not in _DEFINED_REDUCTIONS
+    return is_reduction or reader.op in (*PRODUCTS, "attention", "pad", "task")
 
 
 def move_conversions(graph: Graph) -> None:
@@ -43,6 +59,11 @@ class _Mover:
                 node = replace(maker, inputs=[moved, scale, zero], output=node.output)
             elif node.op == "quantize" and _undoes(node, maker):
                 node = Node("view", [codes], node.output, {"rearrange": lambda whole: whole}, label=node.label)
+            elif encoder := self._encoder_to_pass(node, maker):
+                x = encoder.inputs[0]
+                x = self.place(replace(node, inputs=[x], output=Value(x.shape, x.dtype)))
+                moved = self.place(replace(encoder, inputs=[x, scale, zero], output=Value(x.shape, codes.dtype)))
+                node = replace(maker, inputs=[moved, scale, zero], output=node.output)
         elif maker and node.op == "quantize" and is_per_tensor(node) and self._may_follow(maker):
             parts = (
                 replace(node, inputs=[x, *node.inputs[1:]], output=Value(x.shape, node.output.dtype))
@@ -54,6 +75,14 @@ class _Mover:
 
     def _is_private(self, value: Value) -> bool:
         return len(self._readers[value]) < 2 and value not in self._outputs
+
+    def _encoder_to_pass(self, node: Node, dequantize: Node) -> Node | None:
+        """The `quantize` before a ReLU, which may as well come first: rounding keeps zero, and the order of values."""
+        (codes, scale, _), is_relu = dequantize.inputs, node.op == "elementwise" and op_on(node.formula, A) == "relu"
+        encoder = self.makers.get(codes) if is_relu and all(map(self._is_private, (codes, dequantize.output))) else None
+        if not encoder or encoder.op != "quantize" or encoder.inputs[0].data:
+            return None
+        return encoder if _undoes(encoder, dequantize) and scale.number > 0 else None
 
     def _may_follow(self, node: Node) -> bool:
         """Whether it may as well come after the `quantize` that reads it."""
@@ -85,8 +114,7 @@ def _has_fixed_windows(node: Node) -> bool:
 
 def _undoes(quantize: Node, dequantize: Node) -> bool:
     codes, scale, _ = dequantize.inputs
-    pairs = zip(quantize.inputs[1:], dequantize.inputs[1:], strict=True)
-    is_alike = all(a is b or (a and b and a.number is not None and a.number == b.number) for a, b in pairs)
+    is_alike = are_alike(quantize.inputs[1:], dequantize.inputs[1:])
     keeps_digits = DTYPES[codes.dtype].bits == 8 and dequantize.output.dtype != "bfloat16"
     return is_alike and keeps_digits and codes.dtype == quantize.output.dtype and bool(scale.number)
 
@@ -120,7 +148,7 @@ def with_definitions(graph: Graph) -> Graph:
             pool(
                 own, x, slides_in(settings, settings["kernel"][2 - len(x.shape) :]), settings["kind"], settings["ceil"]
             )
-        elif is_beside and node.op == "reduce" and settings["kind"] in ("sum", "mean", "max", "min"):
+        elif is_beside and node.op == "reduce" and settings["kind"] in _DEFINED_REDUCTIONS:
             as_definition(own, x, settings["axes"], settings["kind"], node.output.dtype)
         return replace(own.nodes[0], output=node.output, label=node.label) if own.nodes else node
 

@@ -4,7 +4,7 @@ A product's epilogue grows first, for both front ends. Other chains grow while a
 be read through a reshape in one layout and not in another. Stored logs name the workloads that these rules give.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from autotune.language.elementwise import OPERANDS, A, B, C, composed, ops_of
 from autotune.language.expr import Expr, as_expr, call
 from autotune.networks import quantized
 from autotune.networks.activations import recognise
-from autotune.networks.conversions import move_conversions
+from autotune.networks.conversions import move_conversions, needs_floats
 from autotune.networks.graph import FACTORS, Graph, Node, Value
 from autotune.networks.joining import join_products
 from autotune.networks.patterns import Match, replace_patterns
@@ -62,11 +62,10 @@ def fuse(graph: Graph, residuals: bool = True, apart: Container[Match] = ()) -> 
     """Gives the patterns and the joins that it met. Those in `apart` keep their parts."""
     graph.drop_unused()
     patterns = replace_patterns(graph, apart)
-    fuse_products(graph, residuals)
-    return patterns + join_products(graph, apart)
+    return patterns + fuse_products(graph, residuals, apart) + join_products(graph, apart)
 
 
-def fuse_products(graph: Graph, residuals: bool) -> None:
+def fuse_products(graph: Graph, residuals: bool, apart: Container[Match] = ()) -> list[Match]:
     graph.drop_unused()
     move_conversions(graph)
     fuser = _Fuser(graph)
@@ -87,10 +86,27 @@ def fuse_products(graph: Graph, residuals: bool) -> None:
             fuser.take_activation(product)
         product.output.is_wide = is_unscaled or bool(ranges and ranges.is_wide)
         fuser.take_quantize(product)
-    graph.nodes = sorted(fuser.places, key=fuser.places.__getitem__)
+    graph.nodes = fuser.nodes()
     graph.drop_unused()
+    found = _take_qdqs(graph, residuals, apart)
     if graph.knows_constants:
         widen(graph)
+    return found
+
+
+def _take_qdqs(graph: Graph, residuals: bool, apart: Container[Match]) -> list[Match]:
+    """Once every product has taken the codes that it can, so that a `dequantize` has only its true readers."""
+    fuser, found = _Fuser(graph), dict[Match, None]()
+
+    def wants(product: Node) -> bool:
+        found[match := ("qdq", (product.inputs[1].shape, product.output.shape))] = None
+        return match not in apart
+
+    for product in [node for node in graph.nodes if node.op in PRODUCTS and node.given("out_scale")]:
+        fuser.take_qdq(product, residuals, wants)
+    graph.nodes = fuser.nodes()
+    graph.drop_unused()
+    return [*found]
 
 
 def extend_epilogues(graph: Graph, unfinished: Container[Node], residuals: bool) -> None:
@@ -104,7 +120,7 @@ def extend_epilogues(graph: Graph, unfinished: Container[Node], residuals: bool)
                 fuser.take_activation(product)
         if "precision" not in product.settings:
             fuser.take_quantize(product)
-    graph.nodes = sorted(fuser.places, key=fuser.places.__getitem__)
+    graph.nodes = fuser.nodes()
 
 
 class _Fuser:
@@ -114,6 +130,9 @@ class _Fuser:
         self.places = {node: place for place, node in enumerate(graph.nodes)}
         self._outputs, self._readers = set(graph.outputs), graph.readers()
         self._makers = {node.output: node for node in graph.nodes}
+
+    def nodes(self) -> list[Node]:
+        return sorted(self.places, key=self.places.__getitem__)
 
     def _absorb(self, product: Node, *nodes: Node) -> None:
         """The product moves to the place of the last, where all of its new inputs exist."""
@@ -180,6 +199,32 @@ class _Fuser:
             self._absorb(product, reader)
             self._note_reads(product)
 
+    def take_qdq(self, product: Node, residuals: bool, wants: Callable[[Node], bool]) -> None:
+        """The `dequantize` of the codes that it writes, and what follows, if that saves a kernel."""
+        if not (first := self._only_reader(product.output, in_place=False)) or first.op != "dequantize":
+            return
+        combining, residual = (residuals and self._residual_of(first.output)) or (None, None)
+        nodes = [first, *filter(None, [combining])]
+        post, run = self._activation_of(nodes[-1].output)
+        y, op = (nodes := nodes + run)[-1].output, combining and combining.binary_op
+        if not (whole := quantized.with_qdq(product, first, op or None, residual, post)):
+            return
+        last = self._only_reader(y, in_place=False)
+        if last and last.op == "quantize" and last.inputs[0] is y and quantized.take_output(whole, last, self._makers):
+            nodes.append(last)
+        elif not self._is_stored(y, product) or (
+            (maker := self._makers.get(whole.inputs[3])) and maker.op == "dequantize"
+        ):
+            return
+        if wants(product):
+            product.inputs, product.settings, product.formula = whole.inputs, whole.settings, whole.formula
+            self._absorb(product, *nodes)
+            self._note_reads(product)
+
+    def _is_stored(self, y: Value, product: Node) -> bool:
+        """As the product would write it. An output's channels come first, so a convolution's is copied anyway."""
+        return (y in self._outputs and product.op == "dense") or any(map(needs_floats, self._readers[y]))
+
     def take_padding(self, product: Node) -> None:
         """Zeros around the image, as exports from TensorFlow put before a convolution."""
         if product.op != "conv2d" or not (pad := self._makers.get(product.inputs[0])) or pad.op != "pad":
@@ -210,33 +255,42 @@ class _Fuser:
         return True
 
     def take_activation(self, product: Node) -> None:
-        """The longest run of nodes that depend on the output alone, and amount to an activation."""
-        y, waiting = product.output, set(self._readers[product.output])
-        known, run, found = {y: Fused(A, (y,))}, list[Node](), None
+        name, run = self._activation_of(product.output)
+        product.formula = call(name, product.formula) if name else product.formula
+        self._absorb(product, *run)
+
+    def _activation_of(self, y: Value) -> tuple[str | None, list[Node]]:
+        """The longest run of nodes that depend on `y` alone, and amount to an activation or to nothing."""
+        known, waiting, run = {y: Fused(A, (y,))}, set(self._readers[y]), list[Node]()
+        found: tuple[str | None, list[Node]] = None, []
         while waiting and len(run) < _MOST_ACTIVATION_NODES:
             waiting.remove(node := min(waiting, key=self.places.__getitem__))
             if not _is_in_place(node, y) or not (fused := inlined(node, known)):
                 break  # it reads an inner value, so no longer run is private
             run.append(node)
             if all(self._is_private(value, run) for value in known) and (name := recognise(fused.formula, y.dtype)):
-                found = name, list(run)
+                found = None if name == "identity" else name, list(run)
             known[node.output] = fused
             waiting |= self._readers[node.output]
-        if found:
-            product.formula = product.formula if found[0] == "identity" else call(found[0], product.formula)
-            self._absorb(product, *found[1])
+        return found
 
     def take_residual(self, product: Node) -> bool:
-        y, reader = product.output, self._only_reader(product.output)
-        if not reader or (op := reader.binary_op) not in ("add", "mul"):
+        if not (found := self._residual_of(product.output)):
             return False
-        residual = next((each for each in reader.inputs if each is not y), None)
-        if not residual or residual.data or (residual.shape, residual.dtype) != (y.shape, y.dtype):
-            return False
-        product.inputs[3], product.formula = residual, call(op, product.formula, C)
+        reader, residual = found
+        product.inputs[3], product.formula = residual, call(str(reader.binary_op), product.formula, C)
         self._absorb(product, reader)
         self._readers[residual].add(product)
         return True
+
+    def _residual_of(self, y: Value) -> tuple[Node, Value] | None:
+        """The sum or the product that alone reads `y`, and its other operand."""
+        if not (reader := self._only_reader(y)) or reader.binary_op not in ("add", "mul"):
+            return None
+        residual = next((each for each in reader.inputs if each is not y), None)
+        if not residual or residual.data or (residual.shape, residual.dtype) != (y.shape, y.dtype):
+            return None
+        return reader, residual
 
 
 def _is_in_place(node: Node, y: Value) -> bool:

@@ -13,9 +13,8 @@ from autotune.networks.graph import FACTORS, Node, Value
 from autotune.operators.formula import spell
 from autotune.operators.products import CONVOLUTIONS
 from autotune.operators.projection import NORM_INPUTS
-from autotune.operators.quantization import EIGHT_BITS, SCALING
+from autotune.operators.quantization import EIGHT_BITS, QDQ, SCALING, bias_type, qdq_types
 from autotune.operators.task import Task, task_of
-from autotune.spec.dtypes import FLOATS
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -49,7 +48,8 @@ def product_keys(node: Node, x: Sequence[int], w: Sequence[int], dtype: str) -> 
     else:
         sizes = {"b": math.prod(x[:-2]), "m": x[-2], "n": w[-2], "k": w[-1]}
     keys = {"dtype": dtype, "weight": "constant" if node.inputs[1].data else None}
-    return sizes | keys | _keys_of_codes(node, dtype) | node.settings | {"epilogue": spell(node.formula)}
+    epilogue = {} if "qdq" in node.settings else {"epilogue": spell(node.formula)}  # its settings spell that
+    return sizes | keys | _keys_of_codes(node, dtype) | node.settings | epilogue
 
 
 def _keys_of_codes(node: Node, dtype: str) -> dict[str, Any]:
@@ -63,11 +63,12 @@ def _keys_of_codes(node: Node, dtype: str) -> dict[str, Any]:
 
 def input_types(node: Node, dtype: str) -> dict[str, str]:
     """Of the inputs that it has, in the workload's order, for a result of `dtype`."""
-    x, w = node.inputs[:2]
-    source = x.dtype if x.dtype in EIGHT_BITS or dtype in EIGHT_BITS or "input_dtype" in node.settings else dtype
+    (x, w), qdq = node.inputs[:2], node.settings.get("qdq")
+    source = x.dtype if x.dtype in EIGHT_BITS or dtype in EIGHT_BITS or qdq or "input_dtype" in node.settings else dtype
     types = {"x": source, "w": w.dtype if node.given("scales") else source, "scales": "float32", "zeros": "float32"}
-    types |= {"bias": dtype if dtype in FLOATS else "float32", "residual": dtype}
+    types |= {"bias": bias_type(dtype, qdq), "residual": dtype}
     types |= {name: "float32" if name.endswith("scale") else source if name == "x_zero" else dtype for name in SCALING}
+    types |= zip(QDQ, qdq_types(qdq), strict=False)
     types |= {name: "float32" if name.endswith("moments") else dtype for name in NORM_INPUTS}
     return {name: own for name, own in types.items() if node.given(name)}
 

@@ -1,11 +1,15 @@
 """A product that reads or writes codes: how it takes in the conversions around it, and its workload's inputs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from autotune.networks.conversions import is_per_tensor
+from autotune.language.activations import ACTIVATIONS
+from autotune.language.elementwise import C
+from autotune.language.expr import Call, call
+from autotune.networks.conversions import are_alike, is_per_tensor
 from autotune.networks.definitions.quantization import by_element
 from autotune.networks.graph import Node, Value
 from autotune.networks.lengths import same_shapes
@@ -67,6 +71,21 @@ def can_take_input(product: Node, maker: Node | None) -> bool:
 
 def take_input(product: Node, dequantize: Node) -> None:
     _give(product, **dict(zip(("x", "x_scale", "x_zero"), dequantize.inputs, strict=True)))
+
+
+def with_qdq(product: Node, dequantize: Node, op: str | None, residual: Value | None, post: str | None) -> Node | None:
+    """A copy that decodes the codes that it wrote, and goes on with that residual and activation. None if it cannot."""
+    dtype, formula, numbers = product.output.dtype, product.formula, [*map(product.given, ("out_scale", "out_zero"))]
+    if not product.given("scales") or product.inputs[3] or not are_alike(numbers, dequantize.inputs[1:]):
+        return None
+    act = formula.op if isinstance(formula, Call) and formula.op in ACTIVATIONS else None
+    steps = {"qdq": dtype, "bias": bool(product.inputs[2]), "act": act, "residual": op, "post": post}
+    formula = call(op, formula, C) if op else formula
+    formula = call(post, formula) if post else formula
+    whole = replace(product, inputs=[*product.inputs], settings=product.settings | steps, formula=formula)
+    zero = None if dtype == FLOAT8 else numbers[1] or Value.of(np.zeros((), dtype))
+    _give(whole, residual=residual, out_scale=None, out_zero=None, qdq_scale=numbers[0], qdq_zero=zero)
+    return whole
 
 
 def take_output(product: Node, quantize: Node, makers: Mapping[Value, Node]) -> bool:

@@ -1,6 +1,6 @@
 """What dense and conv2d become with quantized arrays, each of which stands for `(codes - zero) * scale`.
 
-After x and w, the inputs are those of `scales`, `zeros`, `bias`, `residual` and `SCALING` that the keys call for.
+After x and w come those of `scales`, `zeros`, `bias`, `residual`, `SCALING` and `QDQ` that the keys call for.
 """
 
 import math
@@ -11,8 +11,20 @@ from typing import Any
 import numpy as np
 
 from autotune.language.definition import Definition, tolerance_of, weight_scale
-from autotune.language.elementwise import B, C, expanded
-from autotune.language.expr import Axis, Expr, Reduce, Tensor, as_expr, call, compute, converted, flat, tensor
+from autotune.language.elementwise import OPERANDS, B, C, expanded
+from autotune.language.expr import (
+    Axis,
+    Expr,
+    Reduce,
+    Tensor,
+    as_expr,
+    call,
+    compute,
+    converted,
+    flat,
+    substitute,
+    tensor,
+)
 from autotune.operators import keys
 from autotune.operators.keys import Key, Values
 from autotune.spec.dtypes import DTYPE_ALIASES, DTYPES, FLOATS, numpy_dtype, parse_type
@@ -23,6 +35,7 @@ FLOAT8 = "float8_e4m3fn"
 LIMITS = {"uint4": (0, 15), "int4": (-8, 7), "int8": (-128, 127), "uint8": (0, 255), FLOAT8: (-448, 448)}
 EIGHT_BITS = ("int8", "uint8", FLOAT8)
 SCALING = ("x_scale", "x_zero", "residual_scale", "residual_zero", "out_scale", "out_zero")
+QDQ = ("qdq_scale", "qdq_zero")  # of the codes that a result is rounded to, after `act` and before the residual
 
 _LONGEST_EXACT = 1 << 16  # terms, which cannot overflow an int32
 _FLAG = keys.flag()
@@ -36,6 +49,7 @@ KEYS = {
     "x_scale": keys.one_of(("each", "one", "none"), "each"),
     "x_zero": _FLAG,
     "out_zero": _FLAG,
+    "qdq": keys.one_of(EIGHT_BITS, aliases=DTYPE_ALIASES),
 }
 
 
@@ -56,6 +70,15 @@ def has_zeros(values: Values) -> bool:
     return bool(values["weight_dtype"] == "uint4" if values["zeros"] is None else values["zeros"])
 
 
+def bias_type(dtype: str, qdq: str | None) -> str:
+    return dtype if dtype in FLOATS and not qdq else "float32"
+
+
+def qdq_types(qdq: str | None) -> tuple[str, ...]:
+    """Of those of `QDQ` that it takes."""
+    return () if not qdq else ("float32",) if qdq == FLOAT8 else ("float32", qdq)
+
+
 def normalize(values: Values, k: int, may_group: bool) -> None:
     x, w, out = input_type(values), values["weight_dtype"], values["dtype"]
     for key, is_possible, needed in (
@@ -64,6 +87,8 @@ def normalize(values: Values, k: int, may_group: bool) -> None:
         ("zeros", w and w != FLOAT8, "a weight_dtype of whole numbers"),
         ("x_zero", x in ("int8", "uint8"), "an input_dtype of int8 or uint8"),
         ("out_zero", out in ("int8", "uint8"), "a dtype of int8 or uint8"),
+        ("qdq", w, "a weight_dtype"),
+        ("qdq", not values["epilogue"], "bias, act, residual and post in place of an epilogue"),
         ("precision", not w and x == out, "arrays of one float type"),
     ):
         if values[key] and not is_possible:
@@ -79,7 +104,7 @@ def normalize(values: Values, k: int, may_group: bool) -> None:
 
 def _working_type(values: Values, k: int) -> str:
     """That the sum's factors may be rounded to. With an eight-bit one, they are multiplied as they are stored."""
-    x, w, out = input_type(values), values["weight_dtype"], values["dtype"]
+    x, w, out = input_type(values), values["weight_dtype"], values["qdq"] or values["dtype"]
     is_plain = not values["group"] and not has_zeros(values)
     if x in FLOATS:
         return x
@@ -142,12 +167,12 @@ def define(
     seen_as: dict[str, tuple[int, ...]],
 ) -> Definition:
     """`shapes` are those of x, w and the output."""
-    (x_shape, w_shape, shape), dtype, inputs = shapes, values["dtype"], _Inputs()
+    (x_shape, w_shape, shape), dtype, qdq, inputs = shapes, values["dtype"], values["qdq"], _Inputs()
     k = math.prod(w_shape[channel_axes:])
     x, working = inputs.add("x", x_shape, input_type(values)), _working_type(values, k)
     right = _weight(values, inputs, w_shape, channel_axes, working)
     if B in epilogue.walk():
-        inputs.add("bias", shape[-channel_axes:], dtype if dtype in FLOATS else "float32")
+        inputs.add("bias", shape[-channel_axes:], bias_type(dtype, qdq))
     if C in epilogue.walk():
         inputs.add("residual", shape, dtype)
     rows = x_shape[0] if values["x_scale"] == "each" else 1
@@ -159,6 +184,8 @@ def define(
         inputs.add(f"{name}_scale", (1,), "float32")
         if values["out_zero"]:
             inputs.add(f"{name}_zero", (1,), dtype)
+    for name, own in zip(QDQ, qdq_types(qdq), strict=False):
+        inputs.add(name, (1,), own)
 
     def number(name: str, row: Axis) -> Expr:
         return inputs[name][row if name.startswith("x") and values["x_scale"] == "each" else 0]
@@ -178,10 +205,16 @@ def define(
         y = y * number("x_scale", axes[0]) if "x_scale" in inputs else y
         residual = less_zero("residual", *axes) if "residual" in inputs else C
         residual = residual * number("residual_scale", axes[0]) if "residual_scale" in inputs else residual
-        y = expanded(epilogue, [y, inputs["bias"][axes[-channel_axes:]] if "bias" in inputs else B, residual])
+        operands, rest = [y, inputs["bias"][axes[-channel_axes:]] if "bias" in inputs else B, residual], epilogue
+        if qdq:
+            first = epilogue.children[0] if values["post"] else epilogue
+            first = first.children[0] if values["residual"] else first
+            operands.append(_rounded(expanded(first, operands), qdq, *(inputs[n][0] for n in QDQ if n in inputs)))
+            rest = substitute(epilogue, {first: OPERANDS["d"]})
+        y = expanded(rest, operands)
         if dtype in FLOATS:
             return y
-        steps = y * (1 / number("out_scale", axes[0]))  # a division would take longer than all the rest
+        steps = _in_steps(y, number("out_scale", axes[0]))
         return nearest_code(steps, dtype, number("out_zero", axes[0]) if values["out_zero"] else 0)
 
     is_rounded = working == FLOAT8 or (right.body is not None and working != "float32")
@@ -192,9 +225,21 @@ def define(
         shapes=seen_as | inputs.shapes,
         own_tolerance=max(map(tolerance_of, ("float32", x.dtype, dtype))),
         make_inputs=lambda rng: _drawn(rng, values, inputs, seen_as | inputs.shapes, k),
-        minds_ties=dtype in EIGHT_BITS,
+        minds_ties=dtype in EIGHT_BITS or bool(qdq),
         sum_error=2 * rounding,
     )
+
+
+def _in_steps(value: Expr, scale: Expr) -> Expr:
+    return value * (1 / scale)  # a division would take longer than all the rest
+
+
+def _rounded(value: Expr, dtype: str, scale: Expr, zero: Expr | int = 0) -> Expr:
+    """To what its code stands for. Whole numbers stay floats, since a GPU converts slowly, and so a NaN stays one."""
+    steps, (low, high) = _in_steps(value, scale), LIMITS[dtype]
+    if dtype == FLOAT8:
+        return converted(steps, dtype) * scale
+    return (call("minimum", call("maximum", call("round", steps) + zero, low), high) - zero) * scale
 
 
 def code_of(value: Expr, dtype: str, scale: Expr, zero: Expr | int = 0) -> Expr:
@@ -222,6 +267,7 @@ def _drawn(
     sizes = {"scales": weight_scale(k) / _spread(weight or x), "x_scale": 1 / _spread(x)}
     sizes["scales"] /= _spread(x) if values["x_scale"] == "none" else 1
     sizes |= dict.fromkeys(("residual_scale", "out_scale"), 1 / _spread(out))
+    sizes["qdq_scale"] = 1 / _spread(values["qdq"] or out)
 
     def draw(name: str, shape: tuple[int, ...], dtype: str) -> Any:
         if name in sizes:

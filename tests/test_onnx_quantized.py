@@ -294,6 +294,13 @@ def test_a_layer_in_float8():
     )
 
 
+def test_a_scale_with_no_reciprocal_stays_out_of_the_epilogue():
+    m = Model(x=(3, 8))
+    y = m.MatMul("x", m.DequantizeLinear(codes(I8, 8, 4), 2.0**-40))
+    model = finished(m, m.QuantizeLinear(y, 2.0**-130, U8(100)), dtype="uint8")
+    assert ops_in(checked(model, np.eye(3, 8, dtype=np.float32) * np.float32(2.0**-90))) == ["dense", "net.compute"]
+
+
 def test_a_requantization_is_kept():
     m = Model(x=(3, 4, 5))
     y = rounded(m, m.Transpose(rounded(m, rounded(m, "x", 0.5), 0.31)), 0.31, U8(121))

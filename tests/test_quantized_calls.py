@@ -59,6 +59,13 @@ def test_codes_round_to_even_and_saturate():
     assert y.ravel().tolist() == [0, 2, 2, -2, 127, -128, 127, 0]
 
 
+@pytest.mark.parametrize(("scale", "x"), [(1e-40, [0, 1e-30, -1]), (5e-39, [0, 2e-38, -1]), (3e38, [0, 3e38, -2e38])])
+def test_scales_at_the_ends_of_float32(scale, x):
+    x, scaling = np.float32(x)[:, None], {"out_dtype": "uint8", "out_scale": np.float32([scale]), "out_zero": 9}
+    y = ops.dense(x, np.ones((1, 1), "float32"), **scaling, target=CPU)
+    np.testing.assert_array_equal(y, (np.rint(x / np.float64(scale)) + 9).clip(0, 255))
+
+
 def test_the_calls_make_the_listed_workloads():
     listed = (Path(__file__).parents[1] / "benchmarks/workloads/quantized.txt").read_text().splitlines()
     assert all(str(Task.parse(line)) == line for line in listed if not line.startswith("#"))
@@ -142,6 +149,8 @@ def test_a_bad_weight_is_refused(arguments, message):
         ("int8", {"x_zero": 128}, "128, which is not a value of int8"),
         ("int8", {"out_dtype": "int8"}, "needs out_scale"),
         ("int8", {"out_scale": 0.0}, "finite and not zero"),
+        ("int8", {"x_scale": 1e-50}, "finite and not zero"),
+        ("int8", {"out_scale": 1e-40}, "whose reciprocal overflows"),
         ("int8", {"out_dtype": "int32"}, "bad dtype"),
         ("int8", {"w": np.ones((4, 10), "int8"), "x_scale": 1.0}, "made by autotune.quantized"),
         ("float32", {"x_scale": 1.0}, "x has no such codes"),

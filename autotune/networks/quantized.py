@@ -13,7 +13,7 @@ from autotune.networks.conversions import are_alike, is_per_tensor
 from autotune.networks.definitions.quantization import by_element
 from autotune.networks.graph import Node, Value
 from autotune.networks.lengths import same_shapes
-from autotune.operators.quantization import EIGHT_BITS, FLOAT8, LIMITS, bits_of
+from autotune.operators.quantization import EIGHT_BITS, FLOAT8, LIMITS, bits_of, has_reciprocal
 
 _LEAST_GROUP = 8  # with shorter ones, the scales and zero points take more room than decoded weights
 
@@ -93,6 +93,8 @@ def take_output(product: Node, quantize: Node, makers: Mapping[Value, Node]) -> 
     dtype, (_, scale, zero), residual = quantize.output.dtype, quantize.inputs, product.inputs[3]
     maker = makers.get(residual)
     if product.op not in ("dense", "conv2d") or product.inputs[0].data or dtype not in EIGHT_BITS:
+        return False
+    if scale.number is not None and not has_reciprocal(scale.number):  # the conversion's own kernel divides
         return False
     if residual and not (maker and maker.op == "dequantize" and maker.inputs[0].dtype == dtype):
         return False

@@ -38,6 +38,7 @@ SCALING = ("x_scale", "x_zero", "residual_scale", "residual_zero", "out_scale", 
 QDQ = ("qdq_scale", "qdq_zero")  # of the codes that a result is rounded to, after `act` and before the residual
 
 _LONGEST_EXACT = 1 << 16  # terms, which cannot overflow an int32
+_LARGEST = float(np.finfo(np.float32).max)
 _FLAG = keys.flag()
 
 KEYS = {
@@ -230,8 +231,14 @@ def define(
     )
 
 
+def has_reciprocal(scale: float) -> bool:
+    """In float32. An epilogue needs that of each scale that it rounds by."""
+    return abs(scale) >= 1 / _LARGEST
+
+
 def _in_steps(value: Expr, scale: Expr) -> Expr:
-    return value * (1 / scale)  # a division would take longer than all the rest
+    """A division would take longer than all the rest. An infinite reciprocal would turn a zero into a NaN."""
+    return value * call("minimum", call("maximum", 1 / scale, -_LARGEST), _LARGEST)
 
 
 def _rounded(value: Expr, dtype: str, scale: Expr, zero: Expr | int = 0) -> Expr:

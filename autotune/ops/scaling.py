@@ -11,19 +11,22 @@ import numpy as np
 from autotune.execute.arguments import common_dtype, signature_of
 from autotune.execute.arrays import Array, Signature
 from autotune.execute.constant import Constant
-from autotune.operators.quantization import EIGHT_BITS, LIMITS, SCALING
+from autotune.operators.quantization import EIGHT_BITS, LIMITS, SCALING, has_reciprocal
 from autotune.ops.quantized import Quantized
 from autotune.spec.dtypes import FLOATS, any_type
 from autotune.spec.errors import WorkloadError
 
 Scaling = tuple[Any, ...]  # `out_dtype`, then an array, a number or None for each of `SCALING`
 UNSCALED: Scaling = (None,) * (1 + len(SCALING))
+_SCALES = 2.0**-149, float(np.finfo(np.float32).max)
 
 
 @lru_cache(maxsize=4096)
 def as_constant(name: str, value: float, dtype: str) -> Constant:
-    if dtype == "float32" and not 0 < abs(value) <= np.finfo(np.float32).max:
-        raise WorkloadError(f"{name} must be finite and not zero, but is {value}")
+    if dtype == "float32" and not _SCALES[0] <= abs(value) <= _SCALES[1]:
+        raise WorkloadError(f"{name} must be finite and not zero in float32, but is {value}")
+    if name == "out_scale" and not has_reciprocal(value):
+        raise WorkloadError(f"out_scale is {value:g}, whose reciprocal overflows float32: scale the weights up")
     if dtype != "float32" and value not in range(LIMITS[dtype][0], LIMITS[dtype][1] + 1):
         raise WorkloadError(f"{name} is {value:g}, which is not a value of {dtype}")
     return Constant(np.full(1, value, dtype), is_snapshot=True, stays_on_host=True)

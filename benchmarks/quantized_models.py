@@ -5,10 +5,14 @@ them. It needs torch, huggingface_hub, safetensors, matplotlib and onnx_ir.
 
     python benchmarks/quantized_models.py FOLDER [PATTERN] [--target opencl] [--ranges] [--dtype float16]
     python benchmarks/quantized_models.py FOLDER --speed [--target cuda] [--batch 64] [--trials 32]
+    python benchmarks/quantized_models.py FOLDER --ties [--target opencl]
 
 With no target, each task runs by its NumPy reference. The folder keeps the files and the log. A sum that lands on a tie
 may give the next code, and later layers spread that. So a file passes if we are nearer to ONNX Runtime's plain run of
 it than that run is to the float model. ONNX Runtime's own distance, with its fused kernels, is shown too.
+
+`--ties` shows that MiniLM's dynamic file differs by ties alone. ONNX Runtime goes on from our codes after each
+DynamicQuantizeLinear. Each code that it would have chosen otherwise must be at a tie, and the results must then agree.
 """
 
 import argparse
@@ -23,6 +27,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
@@ -39,6 +44,7 @@ FORMS = {
     }
     for form, scales, dtype in itertools.product(("QDQ", "QOperator"), ("tensor", "channel"), ("int8", "uint8"))
 }
+NEAR_A_TIE, AGREEING = 1e-4, 1e-5  # steps of a code, and a distance
 
 
 def pictures(count: int, side: int, seed: int = 0) -> Any:
@@ -134,11 +140,15 @@ def files(folder: Path, pattern: str) -> Iterator[tuple[str, Path, Path, list[Ar
 
 
 def by_onnx_runtime(path: Path, cases: list[Arrays], fuses: bool = False) -> Any:
+    return as_rows(results_of(path, cases, fuses))
+
+
+def results_of(path: Path, cases: list[Arrays], fuses: bool = False) -> list[Any]:
     options = onnxruntime.SessionOptions()
     if not fuses:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return as_rows([session.run(None, case) for case in cases])
+    return [session.run(None, case) for case in cases]
 
 
 def as_rows(results: list[Any]) -> Any:
@@ -169,6 +179,52 @@ def check(options: argparse.Namespace) -> int:
         )
         kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(map(kind_of, tasks)).most_common())
         print(f"  {len(tasks)} steps of {len(set(tasks))} workloads: {kinds}", flush=True)
+    return int(failures > 0)
+
+
+def with_codes_exposed(path: Path, folder: Path) -> tuple[Path, Path, list[str]]:
+    """A copy that also gives each DynamicQuantizeLinear's codes, and one that takes them, by the names returned.
+
+    The second also gives each one's input, and the codes, the scale and the zero point that it finds itself.
+    """
+    giving, taking = onnx.load(path), onnx.load(path)
+    nodes = [node for node in taking.graph.node if node.op_type == "DynamicQuantizeLinear"]
+    names = [node.output[0] for node in nodes]
+    giving.graph.output.extend(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.UINT8, None) for name in names)
+    taking.graph.input.extend(giving.graph.output[1:])
+    for node in nodes:
+        node.output[0] += " of its own"
+        taking.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, (*node.input, *node.output)))
+    onnx.save(giving, folder / "giving.onnx")
+    onnx.save(taking, folder / "taking.onnx")
+    return folder / "giving.onnx", folder / "taking.onnx", names
+
+
+def ties(options: argparse.Namespace) -> int:
+    path, failures = minilm(options.folder, "dynamic"), 0
+    giving, taking, names = with_codes_exposed(path, options.folder)
+    for shape in ((3, 24), (3, 17), (2, 64), (1, 7), (4, 40)):
+        case = sentences(*shape)
+        [[ours, *codes]], _ = run(giving, [case], options.target, None)
+        [[guided, *seen]] = results_of(taking, [case | dict(zip(names, codes, strict=True))])
+        tipped = []  # for each code that differs: its node's number, by how much, and how far it is from a tie
+        for number, our_codes in enumerate(codes):
+            x, own, scale, _ = seen[4 * number : 4 * number + 4]
+            gaps = np.abs(our_codes.astype(int) - own)
+            offsets = np.abs(x[gaps > 0].astype(np.float64) / scale % 1 - 0.5)
+            tipped += zip(itertools.repeat(number + 1), gaps[gaps > 0], offsets)
+        theirs, left = by_onnx_runtime(path, [case]), distance(ours, guided)
+        failures += not left < AGREEING or any(gap > 1 or offset > NEAR_A_TIE for _, gap, offset in tipped)
+        print(
+            f"{shape}: {distance(as_rows([[ours]]), theirs):.1e} from ONNX Runtime, whose fused run is "
+            f"{distance(by_onnx_runtime(path, [case], fuses=True), theirs):.1e}; {left:.1e} when it takes our codes"
+        )
+        if tipped:
+            numbers, gaps, offsets = zip(*tipped, strict=True)
+            print(
+                f"  {len(tipped)} of {sum(each.size for each in codes)} codes differ, by {max(gaps)}, within "
+                f"{max(offsets):.1e} steps of a tie; the first is at node {numbers[0]} of {len(names)}"
+            )
     return int(failures > 0)
 
 
@@ -208,6 +264,7 @@ def main() -> int:
     parser.add_argument("--ranges", action="store_true", help="load one network for two sizes")
     parser.add_argument("--dtype", choices=["float16"])
     parser.add_argument("--speed", action="store_true")
+    parser.add_argument("--ties", action="store_true")
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--side", type=int, default=224)
     parser.add_argument("--trials", type=int, default=32, help="for each workload; with 0, nothing is tuned")
@@ -216,7 +273,7 @@ def main() -> int:
     options.folder.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    return speed(options) if options.speed else check(options)
+    return speed(options) if options.speed else ties(options) if options.ties else check(options)
 
 
 if __name__ == "__main__":

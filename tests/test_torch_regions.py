@@ -152,31 +152,29 @@ def test_on_cuda_only_flash_attention_aligns_the_last_query_with_the_last_key(na
 
 @pytest.fixture
 def cuda_calls(monkeypatch):
-    """Tensors on the host pass for those of a CUDA device whose driver only takes notes."""
     pytest.importorskip("cuda.bindings")
-    from recorded_cuda_driver import recorded_device
+    from recorded_torch import recorded_regions
 
-    from autotune.execute.arrays.cuda import TorchCudaArrays
-
-    (device, calls), kind = recorded_device(monkeypatch), TorchCudaArrays()
-    kind.device, kind.stream, kind.share = lambda *_: device, lambda *_: 7, lambda *_: None
-    for module in "networks.torch.regions", "execute.constant":
-        monkeypatch.setattr(f"autotune.{module}.kind_of", lambda _: kind)
-    return calls
+    return recorded_regions(monkeypatch, stream=7)
 
 
 @pytest.mark.parametrize("freeze", [False, True])
 def test_on_cuda_a_call_is_one_graph_on_the_weights_where_they_lie(cuda_calls, freeze):
+    """A weight in other memory is noticed without Dynamo's guards."""
     model, x = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 16)), torch.randn(4, 16)
-    fast = compiled(model, freeze=freeze)
-    for _ in range(2):
+    fast, graphs, old = compiled(model, freeze=freeze), [], []
+    for turn in range(3):
         for _ in range(4):
             cuda_calls.clear()
-            y = fast(x)
+            with torch.compiler.set_stance(skip_guard_eval_unsafe=turn == 2):
+                y = fast(x)
         [first, graph, last] = [call[1:] for call in cuda_calls if call[1] not in ("wait", "record")]
         assert (first[::2], graph[0], last[:2]) == (("copy", x.data_ptr()), "graph", ("copy", y.data_ptr()))
         read = {address for launch in graph[1] for address in launch[1:]}
         assert {each.data_ptr() in read for each in model.parameters()} == {not freeze}
+        assert graph[1] not in graphs
+        graphs.append(graph[1])
+        old.append(model[0].weight)  # or its address could come again
         model[0].weight = nn.Parameter(torch.randn(16, 16))
 
 

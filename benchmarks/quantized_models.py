@@ -1,10 +1,10 @@
 """Runs quantized ONNX files against ONNX Runtime, or times ResNet-50 in int8 against our own float16.
 
 MiniLM's files come from the Hugging Face hub. The ResNets have timm's weights, and onnxruntime.quantization writes
-them. It needs torch, huggingface_hub, safetensors, matplotlib and onnx_ir.
+them. It needs torch, huggingface_hub, safetensors, matplotlib and onnx_ir; `--random-weights` needs no hub.
 
     python benchmarks/quantized_models.py FOLDER [PATTERN] [--target opencl] [--ranges] [--dtype float16]
-    python benchmarks/quantized_models.py FOLDER --speed [--target cuda] [--batch 64] [--trials 32]
+    python benchmarks/quantized_models.py FOLDER --speed [--target cuda] [--batch 64] [--trials 32] [--random-weights]
     python benchmarks/quantized_models.py FOLDER --ties [--target opencl]
 
 With no target, each task runs by its NumPy reference. The folder keeps the files and the log. A sum that lands on a tie
@@ -29,7 +29,6 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 from published_models import Arrays, run
 
@@ -58,14 +57,42 @@ def pictures(count: int, side: int, seed: int = 0) -> Any:
     return ((pixels - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)).transpose(0, 3, 1, 2).astype("float32", "C")
 
 
+def downloaded(repository: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(repository, name))
+
+
+def stored_weights(name: str) -> dict[str, Any]:
+    import torch
+
+    if name != "resnet50-random":
+        from safetensors.torch import load_file
+
+        return load_file(downloaded(f"timm/{name}.a1_in1k", "model.safetensors"))
+    units, channels = [("conv1", "bn1", 64, 3, 7)], 64
+    for stage, count in enumerate((3, 4, 6, 3)):
+        for at in range(count):
+            block, width = f"layer{stage + 1}.{at}", 64 << stage
+            shapes = (width, channels, 1), (width, width, 3), (4 * width, width, 1)
+            units += [(f"{block}.conv{n}", f"{block}.bn{n}", *shape) for n, shape in enumerate(shapes, 1)]
+            units += [(f"{block}.downsample.0", f"{block}.downsample.1", 4 * width, channels, 1)] * (at == 0)
+            channels = 4 * width
+    torch.manual_seed(0)
+    weights = {"fc.weight": torch.randn(1000, channels) / channels**0.5, "fc.bias": torch.randn(1000)}
+    for conv, norm, co, ci, side in units:
+        weights[f"{conv}.weight"] = torch.randn(co, ci, side, side) / (side * ci**0.5)
+        weights |= {f"{norm}.{term}": torch.rand(co) + 0.5 for term in ("running_var", "weight")}
+        weights |= {f"{norm}.{term}": torch.randn(co) / 8 for term in ("running_mean", "bias")}
+    return weights
+
+
 def export_resnet(name: str, path: Path) -> None:
     """The names of the weights say what the layers are."""
     import torch
-    from safetensors.torch import load_file
     from torch.nn import functional
 
-    stored = load_file(hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors"))
-    weights = {key: torch.nn.Parameter(each, requires_grad=False) for key, each in stored.items()}
+    weights = {key: torch.nn.Parameter(each, requires_grad=False) for key, each in stored_weights(name).items()}
 
     def unit(x: Any, conv: str, norm: str, stride: int) -> Any:
         w, terms = weights[f"{conv}.weight"], ("running_mean", "running_var", "weight", "bias")
@@ -110,7 +137,7 @@ def resnet(folder: Path, name: str, form: str = "") -> Path:
 
 def minilm(folder: Path, form: str = "") -> Path:
     """In float32, as its publisher quantized it, or with the four-bit weights of ONNX Runtime's quantizer."""
-    published = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/model{'_quantized' * (form == 'dynamic')}.onnx"))
+    published = downloaded("Xenova/all-MiniLM-L6-v2", f"onnx/model{'_quantized' * (form == 'dynamic')}.onnx")
     if not form.startswith("q4"):
         return published
     if not (path := folder / f"minilm-{form}.onnx").exists():
@@ -239,7 +266,7 @@ def speed(options: argparse.Namespace) -> int:
     shapes, log, target = {"image": images["image"].shape}, options.folder / "speed.log", resolve(options.target)
     forms, networks = {"float16": "", "int8": "qdq-channel-int8", "uint8": "qdq-channel-uint8"}, {}
     for label, form in forms.items():
-        path = resnet(options.folder, "resnet50", form)
+        path = resnet(options.folder, "resnet50-random" if options.random_weights else "resnet50", form)
         if options.trials:
             counts = model_tasks(path, shapes, "float16").counts
             autotune.tune(counts, str(target), options.trials, log, time_budget=options.time_budget, progress=False)
@@ -264,6 +291,7 @@ def main() -> int:
     parser.add_argument("--ranges", action="store_true", help="load one network for two sizes")
     parser.add_argument("--dtype", choices=["float16"])
     parser.add_argument("--speed", action="store_true")
+    parser.add_argument("--random-weights", action="store_true", help="for --speed, which then downloads nothing")
     parser.add_argument("--ties", action="store_true")
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--side", type=int, default=224)

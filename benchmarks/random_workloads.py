@@ -148,6 +148,8 @@ class _Draw:
         keys = {"dtype": out, "input_dtype": x, "weight_dtype": weight, "x_scale": self._one_of("each", "one", "none")}
         for key, types in (("zeros", "" if is_plain else weight), ("x_zero", x), ("out_zero", out)):
             keys |= {key: self._one_of("true", "false")} if "int" in types else {}
+        if weight != "none" and "epilogue" not in plain and self._rng.random() < 0.25:
+            keys["qdq"] = self._one_of(*EIGHT_BITS)
         if plain.startswith("dense") and not is_plain and weight != "none" and self._rng.random() < 0.7:
             keys["group"] = self._one_of(16, 32, 64, 128, 128, 256, 512, 48, self._size(200))
         return re.sub(",(dtype|precision)=[^,]*", "", plain) + "".join(f",{key}={value}" for key, value in keys.items())

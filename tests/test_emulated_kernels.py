@@ -40,16 +40,14 @@ def test_each_mma_core_is_right_at_ragged_edges(dialect):
 
 
 @pytest.mark.parametrize(
-    ("device", "core", "fixed", "largest"),
-    [
-        (NVIDIA_OPENCL, "split_mma", SMALL, np.finfo(np.float32).max),
-        (HOPPER, "split_tf32", {}, 3.39e38),  # it splits nothing from 3.4e38 on
-    ],
+    ("device", "core", "fixed"),
+    [(NVIDIA_OPENCL, "split_mma", SMALL), (HOPPER, "split_tf32", {})],
     ids=["mma", "wgmma"],
 )
-def test_a_split_keeps_float32_accuracy_and_infinities(device, core, fixed, largest):
+def test_a_split_keeps_float32_accuracy_and_infinities(device, core, fixed):
     x, w = np.abs(normal(32, 64)), np.abs(normal(32, 64, seed=1))
-    x[0, 5], x[1, 6], x[2, 7], x[4, 0], w[3, 5] = np.inf, -np.inf, np.nan, largest, 1
+    x[0, 5], x[1, 6], x[2, 7], w[3, 5] = np.inf, -np.inf, np.nan, 1
+    x[4:7, 0] = np.finfo(np.float32).max, -3.4021e38, 3.4005e38  # the first two would round to infinity
     w[:, 0] = 0.5
     program = space_of("dense:m=32,n=32,k=64", device, f"dense.{core}", **fixed).default.plan.program()
     got = run_program(program, {"x": x, "w": w})["out"].view(np.float32).reshape(32, 32)

@@ -201,6 +201,9 @@ class Lowering:
         args = expr.args
         if expr.op == "normal_cdf":
             return self.values(_normal_cdf(*args), points, dtype)
+        match expr.op, *args:  # a code that saturates as in a byte, but stays a float
+            case "minimum", Call("maximum", (Call("add") as code, Const(-128 | 0) as low)), Const(127 | 255):
+                args = call("maximum", _rounded_by_adding(code), low), args[1]
         if expr.op.startswith("as_"):
             args = (_rounded_by_adding(*args),) if expr.dtype in ("int8", "uint8") else args
             is_direct = expr.dtype.is_float or (args[0].is_index and expr.dtype != BOOL)

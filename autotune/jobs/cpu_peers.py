@@ -166,7 +166,7 @@ def _has_onnx() -> bool:
 
 
 def _suits_matmul_nbits(task: Task) -> bool:
-    is_four_bits = (task.weight_dtype, task.dtype, task.input_dtype) == ("uint4", "float32", None)
+    is_four_bits = (task.weight_dtype, task.dtype, task.input_dtype, task.qdq) == ("uint4", "float32", None, None)
     return is_four_bits and task.group in (16, 32, 64, 128, 256) and task.k % (2 * task.group) == 0
 
 

@@ -14,7 +14,7 @@ from autotune.operators.task import Task
 
 def narrow_ways(task: Task, given: Tensors) -> Iterator[Way]:
     """Those that do less than the task are there to show a library's best case, and have no result to compare."""
-    if task.op != "dense" or task.x_zero or task.dtype in quantization.EIGHT_BITS:
+    if task.op != "dense" or task.x_zero or task.qdq or task.dtype in quantization.EIGHT_BITS:
         return
     dtype, x_type = getattr(torch, task.dtype), quantization.input_type(task.values)
     is_plain = not task.group and "zeros" not in given

@@ -24,5 +24,5 @@ def in_floats(task: Task, inputs: dict[str, Array], is_cpu: bool) -> tuple[Task,
 
 def as_unquantized(peer: Peer, task: Task, plain: Task) -> Peer:
     """Its result is compared only if it has the task's precision."""
-    is_comparable = task.dtype in (plain.dtype, "float16", "bfloat16")
+    is_comparable = task.dtype in (plain.dtype, "float16", "bfloat16") and not task.qdq
     return peer._replace(name=f"{peer.name}-{plain.dtype}", result=peer.result if is_comparable else None)

@@ -23,7 +23,8 @@ A length that varies between calls is a `Size`.
 A front end writes a quantized layer as a float product between conversions, which `fusion` then takes into it. In such
 a product the values' types say which are codes. The weight has an element for each code, also of four bits, and its
 `scales` and `zeros` are [n, groups]. `x_scale` and `x_zero` have one element, or the shape of x with a last axis of
-one. A product of int32, whose factors are `dequantize`d with no scale, is exact.
+one. A product of int32, whose factors are `dequantize`d with no scale, is exact. With a `qdq`, the settings
+have the epilogue's keys too, since a formula cannot say where it rounds.
 """
 
 import math
@@ -41,10 +42,10 @@ from autotune.language.reference import Array
 from autotune.networks.lengths import broadcast_shapes
 from autotune.networks.views import Rearrange, View, shape_after
 from autotune.operators.projection import NORM_INPUTS
-from autotune.operators.quantization import SCALING
+from autotune.operators.quantization import QDQ, SCALING
 
 FACTORS = ("mul", "div")  # the folds that scale a product. The others shift it
-PRODUCT_INPUTS = ("x", "w", "bias", "residual", "scales", "zeros", *SCALING, *NORM_INPUTS)
+PRODUCT_INPUTS = ("x", "w", "bias", "residual", "scales", "zeros", *SCALING, *QDQ, *NORM_INPUTS)
 
 
 @dataclass(eq=False)

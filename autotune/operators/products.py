@@ -41,7 +41,7 @@ def normalize(values: Values) -> None:
         if not formula.reads_product(epilogue_of(values), B, C):
             raise ValueError("an epilogue reads the product a, and may also read the bias b and the residual c")
         values.update(_short_spellings().get(values["epilogue"], {}))
-    if values["act"] is None and values["residual"] is None:
+    if values["act"] is None and values["residual"] is None and not values.get("qdq"):
         values["act"], values["post"] = values["post"], None
 
 

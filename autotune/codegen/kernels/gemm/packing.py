@@ -1,5 +1,6 @@
 """Rewrites a contraction so that it reads a copy of an operand, made by an earlier stage."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -13,7 +14,7 @@ from autotune.spec.integers import ceil_div, round_up
 
 Side = Literal["a", "b"]
 
-_LARGEST_SPLIT = 3.4e38  # its high part is still finite
+_LARGEST_TF32 = (2 - 2**-10) * 2.0**127
 
 
 def _at(access: Access, axes: Sequence[Axis], position: Expr) -> Access:
@@ -93,9 +94,9 @@ def with_split_operands(problem: Contraction) -> Contraction:
 
     def part(low_term: int, access: Access) -> Expr:
         value, term = _at(access, (last,), inner % width), inner // width
-        high = call("nearest_tf32", value)
+        high = call("nearest_tf32", call("minimum", call("maximum", value, -_LARGEST_TF32), _LARGEST_TF32))
         own = call("where", call("equal", term, low_term), value - high, high)
-        return call("where", abs(value) < _LARGEST_SPLIT, own, call("where", term < 2, 0.0, value))
+        return call("where", abs(value) < math.inf, own, call("where", term < 2, 0.0, value))
 
     sides: tuple[Side, ...] = ("a", "b")
     for low_term, side in enumerate(sides):

@@ -1,5 +1,6 @@
 """Dense layers that share an input become one, with their gate and their norm."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,8 @@ from test_patterns import checked_tasks
 
 import autotune
 from autotune import NotTunedError, Task, WorkloadError
+from autotune.execute import workspace
+from autotune.execute.kernels import enqueue
 from autotune.logs.files import write_log
 from autotune.networks.fusion import fuse
 from autotune.networks.joining import IF_MEASURED
@@ -228,6 +231,39 @@ def test_frozen_layers_are_joined_in_place_unless_a_log_has_only_the_parts(tmp_p
     write_log(tmp_path / "one.log", records[:1])
     with autotune.apply_best(tmp_path / "one.log", strict=True), pytest.raises(NotTunedError, match="gate=relu"):
         run(fast)
+
+
+def test_a_frozen_norm_is_folded_once_where_the_logs_call_for_it(tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    class PostNorm(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.up, self.down = torch.nn.LayerNorm(16), torch.nn.Linear(16, 24), torch.nn.Linear(24, 16)
+
+        def forward(self, x):
+            y = self.norm(x)
+            return self.down(self.up(y).relu()) + y
+
+    def run():
+        with torch.no_grad(), autotune.collect() as tasks:
+            assert_right(fast(x).numpy(), want, "float16")
+        return tasks
+
+    torch.compiler.reset()
+    model, x = PostNorm().half(), (torch.randn(2, 5, 16) + 3).half()
+    torch.nn.init.normal_(model.norm.weight), torch.nn.init.normal_(model.norm.bias)
+    want = copy.deepcopy(model).double()(x.double()).detach().numpy()
+    fast = torch.compile(model, backend="autotune", options={"freeze": True, "fallback": False, "target": CPU})
+    usual = run()
+    joined = [task for task in usual.counts.rivals[0]() if task not in usual]
+    assert [(task.moments, task.residual_norm) for task in joined] == [(True, False), (False, True)]
+    configs = (space_of(str(task), cpu_info(), "dense.small_batch").default for task in joined)
+    write_log(tmp_path / "my.log", list(map(record_of, map(str, joined), configs)))
+    launched = []
+    monkeypatch.setattr(workspace, "enqueue", lambda own, *rest: launched.append(len(own)) or enqueue(own, *rest))
+    with autotune.apply_best(tmp_path / "my.log", strict=True):
+        assert run() == joined and launched == [2]
 
 
 def test_a_cache_that_shifts_is_not_overwritten_while_it_is_read():

@@ -78,6 +78,20 @@ def test_the_pick_in_place_stands_in_the_log_and_a_second_run_adds_nothing(wide_
     assert len(list(read_logs(["my.log"]))) == len(records)
 
 
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_compiled_models_finalists_are_compared_in_place(freeze, monkeypatch):
+    torch = pytest.importorskip("torch")
+    torch.compiler.reset()
+    codes = autotune.quantized(np.ones((8, 16)), 0.5, dtype="int4")
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), autotune.QuantizedLinear(codes, target=CPU))
+    with torch.no_grad(), autotune.collect() as tasks:
+        torch.compile(model, backend="autotune", options={"freeze": freeze, "target": CPU})(torch.randn(8, 16))
+    monkeypatch.setattr(finals, "_beats", lambda challenger, *_: challenger() > 0)
+    finalists = {task: [space_of(task, cpu_info()).default.plan.program(True)] * 2 for task in tasks}
+    [in_place] = tasks.counts.finals
+    assert len(tasks) == 2 and in_place(resolve(CPU), finalists, lambda: False) == dict.fromkeys(tasks, 1)
+
+
 def test_finalists_that_do_not_fit_leave_the_winners(network, wide_finals, monkeypatch):
     def too_large(*_):
         raise DeviceMemoryError("it needs 90 GB")

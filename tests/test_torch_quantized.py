@@ -48,6 +48,24 @@ def layer_of(seed, dtype="int8", group=None, **keywords):
     return layer, (values.astype(float) - zeros[0, 0]) * scales[0, 0]
 
 
+def test_quantized_layers_join_as_a_gate_with_its_norm_and_follow_a_new_weight(device):
+    def gated(x):
+        y = F.rms_norm(x, (16,), gain, 0.5)
+        return layers[0][0](y).relu() * layers[1][0](y)
+
+    layers = [layer_of(seed, "int4", 8, target=target_of(device)) for seed in (1, 3)]
+    x, gain, fast = torch.randn(2, 16, device=device), torch.randn(16, device=device), whole(gated, device)
+    y = F.rms_norm(x, (16,), gain, 0.5).cpu().numpy()
+    for seed in (None, 5):
+        layers[1] = layer_of(seed, "int4", 8, target=target_of(device)) if seed else layers[1]
+        with autotune.collect() as tasks:
+            got = fast(x).cpu()
+        assert_right(got, np.maximum(numpy_dense(y, layers[0][1]), 0) * numpy_dense(y, layers[1][1]))
+        assert [(task.gate, task.norm) for task in tasks] == [("relu", "rms")]
+    [stack] = layers[0][0].weight._stacks.values()
+    assert all(np.shares_memory(stack._arrays[0], layer.weight._arrays[0]) for layer, _ in layers)
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor", "autotune"])
 def test_equal_layers_share_one_graph_and_each_reads_its_own_weight(backend, device):
     x = torch.randn(3, 16, device=device)

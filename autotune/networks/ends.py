@@ -1,22 +1,32 @@
 """A network's inputs and outputs, for timing it."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from autotune.execute.arguments import Port
+from autotune.language.definition import weight_scale
 from autotune.language.reference import Array
 from autotune.runtime.base import Allocation, Device, as_bytes
 from autotune.spec.dtypes import numpy_dtype
 from autotune.spec.program import Program
 from autotune.spec.sizes import highest
 
+_MOST_DRAWN = 1_000_003  # elements, which then repeat
 
-def drawn(rng: np.random.Generator, port: Port) -> Array:
+
+def drawn(rng: np.random.Generator, port: Port, scale: float = 1) -> Array:
     """Whole numbers are zeros and ones, which suit ids and masks alike."""
     shape = tuple(map(highest, port.shape))
-    values = rng.normal(size=shape) if "float" in port.dtype else rng.integers(0, 2, shape)
-    return values.astype(numpy_dtype(port.dtype))
+    count = min(math.prod(shape), _MOST_DRAWN)
+    values = rng.normal(0, scale, count) if "float" in port.dtype else rng.integers(0, 2, count)
+    return np.resize(values.astype(numpy_dtype(port.dtype)), shape)
+
+
+def drawn_weight(port: Port) -> Array:
+    """Such that a product keeps the size of its input."""
+    return drawn(np.random.default_rng(0), port, weight_scale(math.prod(port.shape[1:])))
 
 
 def ends_of(program: Program, device: Device, inputs: Sequence[Array]) -> dict[str, Allocation]:

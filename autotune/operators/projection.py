@@ -38,8 +38,8 @@ def is_projection(values: Values) -> bool:
 
 
 def normalize(values: Values) -> None:
-    if is_projection(values) and (values["input_dtype"] or values["dtype"] not in FLOATS):
-        raise ValueError("gate and norm need an input and a result of one float type")
+    if is_projection(values) and (values["input_dtype"] or values["qdq"] or values["dtype"] not in FLOATS):
+        raise ValueError("gate and norm need an input and a result of one float type, and no qdq")
     if values["gate"] and any(values[key] for key in ("act", "residual", "post", "epilogue")):
         raise ValueError("gate is the whole epilogue, but for a bias")
     if values["eps"] < 0:

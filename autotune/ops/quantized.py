@@ -1,7 +1,9 @@
 """`autotune.quantized`: a weight as codes, scales and zero points."""
 
+import itertools
 import json
 import math
+import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from numbers import Integral
@@ -36,6 +38,7 @@ class Quantized:
         self.shape, self.dtype, self.group = shape, dtype, group
         self._has_zeros = zeros is not None or dtype == "uint4"
         self._arrays = codes, scales, zeros
+        self._stacks: dict[tuple[Any, ...], Quantized] = {}  # that start with its rows, by weak references to the rest
         self._glance = (shape, Quantized, dtype, group, self._has_zeros)
         if codes.size:
             enrol(self, json.dumps([shape, dtype, group, self._has_zeros]))
@@ -83,6 +86,22 @@ class Quantized:
     def __repr__(self) -> str:
         grouping = f"groups of {self.group}" if self.group else "a scale for each row"
         return f"<{self.dtype} weight of shape {self.shape} with {grouping}>"
+
+
+def stacked(parts: Sequence[Quantized]) -> Quantized:
+    """With the rows of all, which are of one kind. The first keeps it, and all of them then lie in its arrays."""
+    first, key = parts[0], tuple(map(weakref.ref, parts[1:]))
+    if key not in first._stacks:
+        arrays = [each._arrays for each in parts]
+        codes, scales = np.concatenate([each[0] for each in arrays]), np.concatenate([each[1] for each in arrays])
+        zeros = np.concatenate([np.zeros_like(like) if own is None else own for _, like, own in arrays])
+        for part, end in zip(parts, itertools.accumulate(each.shape[0] for each in parts), strict=True):
+            rows = slice(end - part.shape[0], end)
+            part._arrays = codes[rows], scales[rows], None if part._arrays[2] is None else zeros[rows]
+        shape = (len(codes), *first.shape[1:])
+        whole = Quantized(codes, scales, zeros if first._has_zeros else None, shape, first.dtype, first.group)
+        first._stacks = {own: old for own, old in first._stacks.items() if all(each() for each in own)} | {key: whole}
+    return first._stacks[key]
 
 
 def _row_shape(task: Task) -> tuple[int, ...]:

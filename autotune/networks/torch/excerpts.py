@@ -1,5 +1,6 @@
 """A region's nodes, and the steps that they become for some ranges of their sizes."""
 
+from collections import ChainMap
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autotune.execute.arguments import Port
 from autotune.execute.link import Step, Steps
 from autotune.language.expr import compute, tensor
 from autotune.networks.graph import Node, Value
@@ -28,6 +30,7 @@ from autotune.networks.torch.translation import Translation
 from autotune.networks.torch.weights import Operands
 from autotune.operators.network.compute import keys_of
 from autotune.operators.products import PRODUCTS
+from autotune.operators.projection import NORM_INPUTS
 from autotune.operators.task import task_of
 from autotune.ops.torch_operator import CALL
 from autotune.spec.integers import dense_strides
@@ -93,16 +96,18 @@ class Result(NamedTuple):
 class Lowered(NamedTuple):
     """The inputs of its `steps` are the `frozen` operands, and then the region's.
 
-    Each of the former is some layers' numbers, and the name of what it has of each of them in turn.
+    Each of the former is some layers' numbers, and the name of what it has of each of them in turn. `ports` has those
+    inputs by their buffers, and then the parts of the tickets' weights.
     """
 
     ranges: Sizes
     steps: Steps
     layers: Mapping[int, tuple[int | Fold, Sizes]]  # by the place of its step: a layer, and its input's sizes
-    tickets: Mapping[int, int]  # likewise: which of the region's names the step's constants
+    tickets: Mapping[int, tuple[int, ...]]  # likewise: which of the region's name the rows of the step's constants
     frozen: list[tuple[tuple[int, ...], str]]
     results: list[Result]
     matches: list[Match]
+    ports: dict[int, Port]
 
 
 class Excerpt:
@@ -149,7 +154,11 @@ class Excerpt:
             for name in ("w", "bias")
             if (value := getattr(translation.layers[number], name))
         }
-        parts = list(graph.inputs.values())  # of the tickets' weights
+        # Of the tickets' weights. A quantized one's may be stacked, and say which tickets their rows come from.
+        parts: dict[Value, tuple[int, ...]] = dict.fromkeys(graph.inputs.values(), ())
+        for product in (each for each in origins if each.given("scales")):
+            own = filter(None, map(product.given, ("w", "scales", "zeros")))
+            parts |= dict.fromkeys(own, (self.tickets.index(ticket_of(origins[product])),))
         ends = [*zip(self.outputs, self.output_orders, strict=True)]
         ends += [(node.args[1], self.input_orders[at]) for node, at in zip(self.writes, self.written, strict=True)]
         graph.outputs = [permuted(graph, translation.of(node), order) for node, order in ends]
@@ -157,11 +166,16 @@ class Excerpt:
         replace_patterns(graph)
         if any(node.target is CALL for node in self.nodes):
             fuse_calls(graph, {each for each in origins if origins[each].target is CALL}, self.source.fuses_residuals)
-        matches = join_products(graph, apart, partial(_stacked, frozen))
+        unchanging = ChainMap[Value, Any](frozen, dict.fromkeys(given[: self.fixed]))
+        matches = join_products(graph, apart, partial(_stacked, frozen, parts), unchanging)
         readers = graph.readers()
         frozen = {value: names for value, names in frozen.items() if readers[value]}
         graph.inputs = {str(at): value for at, value in enumerate([*frozen, *given, *parts])}
         steps = lower_apart(graph)
+        ports = {
+            at: Port("", x.shape, x.dtype.replace("int4", "int8"))
+            for at, x in zip(steps.inputs, graph.inputs.values(), strict=True)
+        }
         del steps.inputs[len(steps.inputs) - len(parts) :]
 
         overwritten = {node.output: node.inputs[0] for node in graph.nodes if node.settings.get("overwrites")}
@@ -174,17 +188,16 @@ class Excerpt:
             if (origin := origins.get(product)) and (layer := self._layer(product, origin)) is not None:
                 layers[at] = layer, sizes_of(product)
             if origin and (ticket := ticket_of(origin)):
-                tickets[at] = self.tickets.index(ticket)
+                tickets[at] = parts.get(product.given("scales")) or (self.tickets.index(ticket),)
         results = []
         for node, order, value in zip(self.outputs, self.output_orders, graph.outputs, strict=False):
             shape, strides = (tuple(n[a] for a in inverse(order)) for n in (value.shape, dense_strides(value.shape)))
             results.append(Result(shape, strides, node.meta["val"].dtype))
-        return Lowered(ranges, steps, layers, tickets, list(frozen.values()), results, matches)
+        return Lowered(ranges, steps, layers, tickets, list(frozen.values()), results, matches, ports)
 
     def _is_joined(self, product: Node, number: int) -> bool:
-        return (
-            bool(product.given("gain")) or product.inputs[1].shape != self.source.folds[number].product.inputs[1].shape
-        )
+        is_wider = product.inputs[1].shape != self.source.folds[number].product.inputs[1].shape
+        return is_wider or any(map(product.given, NORM_INPUTS))
 
     def _layer(self, product: Node, origin: Any) -> int | Fold | None:
         """Its number, or a fold of its own if only this graph has that product."""
@@ -203,13 +216,14 @@ def _is_empty(node: Any) -> bool:
     return any(isinstance(length, int) and not length for length in node.meta["val"].shape)
 
 
-def _stacked(frozen: dict[Value, Any], values: tuple[Value, ...], dtype: str) -> Value | None:
-    """Of frozen operands, which it joins. Live ones would have to be copied at every call."""
-    if not frozen.keys() >= set(values):
-        return None
+def _stacked(frozen: dict[Value, Any], parts: dict[Value, Any], values: tuple[Value, ...], dtype: str) -> Value | None:
+    """Of frozen operands or of quantized weights' parts, which it joins. Live ones would be copied at every call."""
     whole = Value((sum(each.shape[0] for each in values), *values[0].shape[1:]), dtype)
-    frozen[whole] = tuple(number for each in values for number in frozen[each][0]), frozen[values[0]][1]
-    return whole
+    if all(each in frozen for each in values):
+        frozen[whole] = tuple(number for each in values for number in frozen[each][0]), frozen[values[0]][1]
+    elif all(map(parts.get, values)):
+        parts[whole] = tuple(ticket for each in values for ticket in parts[each])
+    return whole if whole in frozen or whole in parts else None
 
 
 def _write_back(steps: Steps, target: int, value: Value, overwrites: bool) -> None:

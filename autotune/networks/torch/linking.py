@@ -4,6 +4,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from autotune.dispatch import scope
@@ -11,7 +12,9 @@ from autotune.dispatch.choice import choose_program
 from autotune.execute.kernels import compile_in_parallel, load
 from autotune.execute.link import Step, Steps, link
 from autotune.execute.workspace import Workspace
-from autotune.networks.torch.excerpts import Lowered
+from autotune.networks.ends import drawn_weight
+from autotune.networks.finals import finals_of
+from autotune.networks.torch.excerpts import Excerpt, Lowered
 from autotune.networks.torch.layers import Kernels
 from autotune.networks.torch.symbols import Unsupported
 from autotune.operators.task import Task
@@ -23,21 +26,28 @@ _MOST_LINKED = 16
 
 
 class Ticketed(NamedTuple):
-    """A step whose weight comes as a ticket. Its own program packs it, as it does outside a region."""
+    """A step whose weight comes as a ticket, or as one for each joined layer. Its own program packs it."""
 
-    ticket: int
+    tickets: tuple[int, ...]
     program: Program
     names: list[str]  # of the buffers that its kernels read of that
 
 
+class Packing(NamedTuple):
+    """The part of a layer's program that is run once for a frozen weight."""
+
+    program: Program
+    others: tuple[int, ...]  # the places of its further constants among the region's inputs
+
+
 class Linked:
-    """`packings` has, for each frozen operand, the program that packs it. Its buffers are the first that are lent.
+    """`packings` has, for each frozen operand, what packs it. Its buffers are the first that are lent.
 
     Those of the `ticketed` steps follow.
     """
 
     def __init__(
-        self, workspace: Workspace, packings: list[Program | None], ticketed: list[Ticketed], capacity: Sizes
+        self, workspace: Workspace, packings: list[Packing | None], ticketed: list[Ticketed], capacity: Sizes
     ) -> None:
         self.workspace, self.packings, self.ticketed, self.capacity = workspace, packings, ticketed, capacity
         self.by_tickets: dict[object, Any] = {}  # what its region has packed
@@ -54,8 +64,9 @@ class _Use(NamedTuple):
 class Linker:
     """Layers take the configs that they would alone. A log need not have the other steps, even under `strict`."""
 
-    def __init__(self, lowered: Lowered, lent: int, kernels: Kernels, device: Device) -> None:
-        self.lowered, self._lent, self._kernels, self._device = lowered, lent, kernels, device
+    def __init__(self, lowered: Lowered, excerpt: Excerpt, kernels: Kernels, device: Device) -> None:
+        self.lowered, self._kernels, self._device = lowered, kernels, device
+        self._lent, self._fixed = excerpt.lent, excerpt.fixed
         self._uses = [self._use(at, step) for at, step in enumerate(lowered.steps.steps)]
         self._sizes_at = {use: evaluator([size for _, size in use.sizes]) for use in self._uses}
         self._programs: dict[Task, Program] = {}
@@ -91,6 +102,14 @@ class Linker:
             else:
                 found[use] = self._kernels.tasks(use.layer, own)
         return [found[use] for use in self._uses]
+
+    def finals(self) -> tuple[scope.Finals, ...]:
+        """Of fixed sizes. They run on random weights, so that a collector keeps none of the model's alive."""
+        whole, ports = self.lowered.steps, self.lowered.ports
+        live = whole.inputs[len(self.lowered.frozen) + self._fixed :]
+        weights = {buffer: partial(drawn_weight, port) for buffer, port in ports.items() if buffer not in live}
+        steps = [step._replace(task=task) for step, (task, _) in zip(whole.steps, self.tasks({}), strict=True)]
+        return finals_of(Steps(live, whole.outputs, whole.constants | weights, steps), [ports[each] for each in live])
 
     def linked(self, sizes: Sizes) -> Linked:
         """Memory is planned for the first sizes, and then for powers of two. Nothing is compiled for that."""
@@ -133,14 +152,14 @@ class Linker:
         lowered, whole = self.lowered, self.lowered.steps
         within = {name: between(name, lowest(size), capacity[name]) for name, size in lowered.ranges.items()}
         frozen = {buffer: at for at, buffer in enumerate(whole.inputs[: len(lowered.frozen)])}
-        packings: list[Program | None] = [None] * len(frozen)
+        packings: list[Packing | None] = [None] * len(frozen)
         packed: dict[int, list[int]] = {buffer: [] for buffer in frozen}
         steps, programs, numbers = [], dict[Any, Program](), itertools.count(-1, -1)
         ticketed, of_tickets = list[Ticketed](), list[int]()
         for at, (step, use) in enumerate(zip(whole.steps, self._uses, strict=True)):
             task, inputs = serving[use], step.inputs
             program, sizes = self._programs[task], step.sizes if use.layer is None else use.sizes * bool(task.ranges)
-            packing: Program | bool | None = at in lowered.tickets
+            packing: Packing | bool | None = at in lowered.tickets
             if packing:
                 names = _read_of_weights(program)
                 ticketed.append(Ticketed(lowered.tickets[at], program, names))
@@ -148,7 +167,7 @@ class Linker:
                 given = zip(inputs, program.with_role("input", "constant"), strict=True)
                 inputs = (*(number for number, buffer in given if buffer.role == "input"), *own)
                 program = _given_weights(program, names)
-            elif packing := use.layer is not None and inputs[1] in frozen and _packing(program):
+            elif packing := use.layer is not None and inputs[1] in frozen and self._packing(program, inputs):
                 packings[frozen[inputs[1]]] = packing
                 packed[inputs[1]] = [next(numbers) for _ in program.with_role("packed")]
                 program, inputs = _already_packed(program), (*inputs, *packed[inputs[1]])
@@ -161,11 +180,13 @@ class Linker:
         workspace = Workspace(self._device, program, [*whole.constants.values()], loaded, len(lent) + self._lent)
         return Linked(workspace, packings, ticketed, capacity)
 
-
-def _packing(program: Program) -> Program | None:
-    """The part of a layer's program that is run once for frozen weights."""
-    packing = Program(program.with_role("constant", "packed"), program.prepare, ())
-    return packing if program.prepare and not packing.variables and len(program.with_role("constant")) == 1 else None
+    def _packing(self, program: Program, inputs: tuple[int, ...]) -> Packing | None:
+        packing = Program(program.with_role("constant", "packed"), program.prepare, ())
+        given = zip(inputs, program.with_role("input", "constant"), strict=True)
+        others = [number for number, buffer in given if buffer.role == "constant"][1:]
+        fixed = self.lowered.steps.inputs[len(self.lowered.frozen) :][: self._fixed]
+        is_once = program.prepare and not packing.variables and set(others) <= set(fixed)
+        return Packing(packing, tuple(map(fixed.index, others))) if is_once and program.with_role("constant") else None
 
 
 def _read_of_weights(program: Program) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.node import map_arg
 
-from autotune.dispatch.scope import Rivals, note_call, note_network
+from autotune.dispatch.scope import Finals, Rivals, note_call, note_network
 from autotune.execute.arrays import Kind, kind_of
 from autotune.execute.arrays.base import CAPTURE_ADVICE
 from autotune.execute.constant import Shared
@@ -25,9 +25,9 @@ from autotune.networks.torch.excerpts import Excerpt, Lowered
 from autotune.networks.torch.layers import Kernels, running
 from autotune.networks.torch.linking import Linked, Linker
 from autotune.networks.torch.symbols import size_of
-from autotune.networks.torch.weights import Folded
+from autotune.networks.torch.weights import Folded, constant_of
 from autotune.operators.task import Task, holds
-from autotune.ops.quantized import Quantized
+from autotune.ops.quantized import Quantized, stacked
 from autotune.ops.repeats import remember
 from autotune.ops.tickets import holder_of
 from autotune.ops.torch_library import LIBRARY
@@ -49,7 +49,8 @@ class _Bound(NamedTuple):
     sizes: Sizes
     results: list[Callable[[], Any]]  # each makes an empty one
     tasks: list[tuple[Task, Task | None]]  # where they are collected
-    rivals: tuple[Rivals, ...]  # likewise
+    finals: tuple[Finals, ...]  # likewise
+    rivals: tuple[Rivals, ...]
     aliased: dict[object, bool]  # by the addresses of a call
 
 
@@ -99,9 +100,9 @@ class Region:
                 return self._by_pytorch(tensors, sizes)
             for tasks in own.tasks:
                 note_call(*tasks)
-            if own.rivals:
-                note_network((), own.rivals)
-            frozen: tuple[Handle, ...] = self._frozen(own, kept, folded, stream) if own.linked.packings else ()
+            if own.finals:
+                note_network(own.finals, own.rivals)
+            frozen: tuple[Handle, ...] = self._frozen(own, kept, folded, inputs, stream) if own.linked.packings else ()
             named = None
             if excerpt.tickets:
                 named = self._named(own.linked, kept, tensors[len(inputs) :], stream)
@@ -159,9 +160,10 @@ class Region:
             if set(linker.linked_now) != before:  # the memory of those that it dropped must go
                 kept.bound = {k: v for k, v in kept.bound.items() if not v or v.linked in v.linker.linked_now}
             tasks = linker.tasks(sizes) if kernels.is_collected else []
-            has_rivals = tasks and linker.lowered.matches and not sizes
+            finals = linker.finals() if tasks and not sizes else ()
+            has_rivals = finals and linker.lowered.matches
             rivals = (partial(rivals_among, partial(self._variant, kernels, key[0], sizes)),) if has_rivals else ()
-            return kept.bound.setdefault(key, _Bound(linker, linked, sizes, results, tasks, rivals, {}))
+            return kept.bound.setdefault(key, _Bound(linker, linked, sizes, results, tasks, finals, rivals, {}))
 
     def _linker(self, kernels: Kernels, kept: _Kept, gains: Any, sizes: Sizes) -> Linker:
         for own, linker in kept.linkers:
@@ -170,7 +172,7 @@ class Region:
         variant = partial(self._variant, kernels, gains, sizes)
         with kernels.of_other_steps():
             lowered = self._lowered_for(gains, best_apart(variant, kept.device.info), sizes)
-        kept.linkers.append((gains, Linker(lowered, self.excerpt.lent, kernels, kept.device)))
+        kept.linkers.append((gains, Linker(lowered, self.excerpt, kernels, kept.device)))
         return kept.linkers[-1][1]
 
     def _variant(self, kernels: Kernels, gains: Any, sizes: Sizes, apart: Set[Match]) -> Variant:
@@ -184,7 +186,9 @@ class Region:
         self._lowered.append(((gains, apart), lowered))
         return lowered
 
-    def _frozen(self, own: _Bound, kept: _Kept, folded: Folded, stream: Stream) -> tuple[Handle, ...]:
+    def _frozen(
+        self, own: _Bound, kept: _Kept, folded: Folded, inputs: list[Any], stream: Stream
+    ) -> tuple[Handle, ...]:
         """The handles of the layers' operands, each followed by those of its packed forms."""
         kind, device = kept.kind, kept.device
         packed: _Packed | None = folded.packed.get(own.linked)
@@ -194,8 +198,9 @@ class Region:
             for (numbers, name), packing in zip(own.linker.lowered.frozen, own.linked.packings, strict=True):
                 operand = folded.operand(numbers, name)
                 if packing:
-                    parts.append(executor_for(device, packing).layout_of(kind, self._like, [operand], stream))
-                    roles = (*packing.with_role("constant"), *packing.with_role("packed"))
+                    constants, program = [operand, *(constant_of(inputs[at]) for at in packing.others)], packing.program
+                    parts.append(executor_for(device, program).layout_of(kind, self._like, constants, stream))
+                    roles = (program.with_role("constant")[0], *program.with_role("packed"))
                     handles += (parts[-1].handles[each.name] for each in roles)
                 else:
                     if name == "w":
@@ -212,8 +217,9 @@ class Region:
         key, known = (*map(_number, tickets),), linked.by_tickets
         if not (found := known.get(key)):
             weights, parts, handles = list(map(holder_of, tickets)), [], list[Handle]()
-            for ticket, program, names in linked.ticketed:
-                weight, count = weights[ticket], len(program.with_role("constant"))
+            for places, program, names in linked.ticketed:
+                weight: Any = stacked([weights[at] for at in places]) if len(places) > 1 else weights[places[0]]
+                count = len(program.with_role("constant"))
                 constants = weight._parts[:count] if type(weight) is Quantized else [weight]
                 parts.append(executor_for(kept.device, program).layout_of(kept.kind, self._like, constants, stream))
                 handles += map(parts[-1].handles.__getitem__, names)

@@ -77,6 +77,13 @@ class _Copy:
 _copies = weakref.WeakValueDictionary[object, _Copy]()
 thaw = _copies.clear
 _stacks = weakref.WeakValueDictionary[tuple[Constant, ...], Constant]()  # by their parts
+_constants = weakref.WeakValueDictionary[object, Constant]()  # by the memory that each keeps alive
+
+
+def constant_of(copy: Any) -> Constant:
+    """Of a frozen copy. All graphs get the same one, and so share what is packed with it."""
+    key = copy.data_ptr(), copy.shape, copy.dtype, copy.device
+    return _constants.get(key) or _constants.setdefault(key, Constant(copy, is_snapshot=True))
 
 
 def _stacked(tensors: Sequence[Any]) -> Any:

@@ -54,6 +54,20 @@ def test_a_decoder_writes_its_cache_in_place(device, freeze):
     assert not any(task.op == "contiguous" and task.shape == (96,) for task in tasks)
 
 
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_mask_is_stored_once_and_only_along_the_axes_where_it_changes(device, is_padded):
+    def function(x, keeps):
+        mask = (torch.arange(6, device=device) >= 0)[:, None].expand(2, 1, 6, 6)
+        mask = mask & keeps[:, None, None] if is_padded else mask
+        return F.scaled_dot_product_attention(F.scaled_dot_product_attention(x, x, x, mask), x, x, mask)
+
+    x, keeps = torch.randn(2, 2, 6, 8, device=device), (torch.arange(6) < torch.tensor([[6], [3]])).to(device)
+    with autotune.collect() as tasks:
+        torch.testing.assert_close(compiled(function, device)(x, keeps), function(x, keeps), rtol=1e-4, atol=1e-4)
+    masks = {task.mask and task.mask_axes for task in tasks if task.op == "attention"}
+    assert masks == {"bk" if is_padded else None} and sum(tasks.counts.values()) == 2 + is_padded
+
+
 def test_a_later_call_may_pass_a_view_of_what_it_writes(device):
     def function(rows, cache, places):
         return cache.index_copy_(0, places, rows * 2).sum(0)

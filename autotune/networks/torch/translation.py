@@ -60,7 +60,7 @@ class Translation:
 
     def __init__(self, sizes: Sizes, layers: Mapping[int, Layer], traced: dict[object, Any]) -> None:
         """`traced` keeps the decompositions, which can only be made while PyTorch is compiling."""
-        self.graph, self.sizes, self.layers, self._traced = Graph(), sizes, layers, traced
+        self.graph, self.sizes, self.layers, self._traced = Graph(knows_constants=True), sizes, layers, traced
         self.values: dict[Any, Any] = {}
         self._numbers: dict[Value, Any] = {}
         self._results: dict[object, Any] = {}
@@ -129,7 +129,7 @@ class Translation:
         require(not any(0 in shape for shape in (result.shape, *shapes)), "on empty tensors")
         is_moved = node.target is CALL or getattr(node.target, "is_view", False) or node.target is aten.clone.default
         require(result.dtype != FLOAT8 or is_moved, f"in {FLOAT8}")  # PyTorch has its own rule for an overflow
-        call = Call(self.graph, node, result.shape, result.dtype, self._numbers, self.layers)
+        call = Call(self.graph, node, result.shape, result.dtype, self._numbers, self.layers, self._results)
         return CONVERTERS[node.target](call, *args, **kwargs)
 
     def _decomposed(self, node: Any) -> Any:

@@ -46,6 +46,7 @@ class Call(NamedTuple):
     dtype: str
     numbers: Mapping[Value, Any]  # of the known tensors with one element
     layers: Mapping[int, Layer]  # by number
+    shared: dict[object, Any]  # among the graph's calls
 
     def reshaped(self, x: Value, shape: Sequence[int] | None = None) -> Value:
         own = self.shape if shape is None else tuple(shape)

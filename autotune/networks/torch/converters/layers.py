@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from autotune.language.elementwise import A
 from autotune.language.expr import call
 from autotune.networks.definitions import elements, positions, reductions, transformer
 from autotune.networks.graph import Value
-from autotune.networks.lengths import same
+from autotune.networks.lengths import same, same_shapes
 from autotune.networks.patterns.attention import without_repeats
 from autotune.networks.patterns.spelling import Spelling
 from autotune.networks.products import as_2d, channels_last
@@ -50,6 +51,18 @@ def _product_and_sum(own: Call, term: Value, x: Value, w: Value, beta: Any = 1, 
     return pointwise(own, lambda product, given: product + given, y, term) if beta else y
 
 
+def _narrowed(own: Call, spelling: Spelling, mask: Value) -> Value | None:
+    """PyTorch spreads a mask over the heads. A model may also repeat one for each query, or make one that is empty."""
+    meta = (own.node.kwargs.get("attn_mask") or own.node.args[3]).meta
+    with unset_fake_temporarily():
+        if "known" in meta and meta["known"].is_floating_point() and not meta["known"].any():
+            return None
+    strides = meta["val"].stride()
+    spread = {axis for axis, stride in enumerate(strides) if isinstance(stride, int) and not stride}
+    stored, least = (spelling.narrowed(mask, axes) for axes in (spread, spread | spelling.repeats(mask)))
+    return stored if same_shapes(stored.shape, least.shape) else elements.mapped(own.graph, lambda each: each, least)
+
+
 def _attention(
     own: Call, q: Value, k: Value, v: Value, mask: Value | None, dropout: float, is_causal: bool, scale: float | None
 ) -> list[Value]:
@@ -58,10 +71,9 @@ def _attention(
     spelling = Spelling(own.graph)
     grouped = [without_repeats(spelling, each) for each in (k, v)]
     k, v = grouped if transformer.can_attend(q, *grouped) else (k, v)
-    if mask:  # PyTorch has spread it over the heads
-        traced = own.node.kwargs.get("attn_mask") or own.node.args[3]
-        for axis, stride in enumerate(traced.meta["val"].stride()):
-            mask = own.sliced(mask, axis, 0, 1) if isinstance(stride, int) and not stride else mask
+    if mask and mask not in own.shared:
+        own.shared[mask] = _narrowed(own, spelling, mask)
+    mask = own.shared.get(mask)
     # CUDA's flash attention aligns the last query with the last key, as we do. All others align the first ones.
     aligns_first = own.node.target is not aten._scaled_dot_product_flash_attention.default
     if is_causal and aligns_first and not same(q.shape[2], k.shape[2]):

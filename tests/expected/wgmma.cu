@@ -115,10 +115,12 @@ contraction_wgmma(const __grid_constant__ TensorMap x_map, const __grid_constant
     for (int i = 0; i < 16; ++i) {
       acc[i] = 0.0f;
     }
+    int last_stage = (int)(2);
+    int lap = (int)(0);
+    int stage_2 = (int)(0);
     #pragma unroll 1
     for (int step = 0; step < 4; ++step) {
-      const int stage_2 = (step % 3);
-      await_barrier(&full[stage_2], (step / 3));
+      await_barrier(&full[stage_2], (lap & 1));
       wgmma_fence();
       #pragma unroll
       for (int part = 0; part < 4; ++part) {
@@ -128,9 +130,12 @@ contraction_wgmma(const __grid_constant__ TensorMap x_map, const __grid_constant
       wgmma_await_previous();
       if (step >= 1) {
         if ((thread & 31) < 1 && step < 2) {
-          arrive(&empty[((step + 2) % 3)]);
+          arrive(&empty[last_stage]);
         }
       }
+      last_stage = (int)(stage_2);
+      lap = (int)(lap + (1 < stage_2));
+      stage_2 = (int)(stage_2 - (1 < stage_2) * 3 + 1);
     }
     wgmma_await_all(&acc[0], 16);
     if ((thread & 127) < 32) {
@@ -169,13 +174,18 @@ contraction_wgmma(const __grid_constant__ TensorMap x_map, const __grid_constant
       await_kernel_ahead();
       const int row_tile_2 = (block >> 1);
       const int column_tile_2 = (block & 1);
+      int last_stage_2 = (int)(2);
+      int lap_2 = (int)(0);
+      int stage_3 = (int)(0);
       #pragma unroll 1
       for (int step_2 = 0; step_2 < 4; ++step_2) {
-        const int stage_3 = (step_2 % 3);
-        await_barrier(&empty[stage_3], (((step_2 / 3) + 1) & 1));
+        await_barrier(&empty[stage_3], ((lap_2 + 1) & 1));
         expect_bytes(&full[stage_3], 12288);
         tma_load_2d(&x_map, step_2 * 64, row_tile_2 * 64, &a_tiles[stage_3 * 4096], &full[stage_3]);
         tma_load_2d(&w_map, step_2 * 64, column_tile_2 * 32, &b_tiles[stage_3 * 2048], &full[stage_3]);
+        last_stage_2 = (int)(stage_3);
+        lap_2 = (int)(lap_2 + (1 < stage_3));
+        stage_3 = (int)(stage_3 - (1 < stage_3) * 3 + 1);
       }
     }
   }

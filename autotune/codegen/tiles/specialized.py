@@ -8,7 +8,7 @@ from autotune.codegen import ir
 from autotune.codegen.builder import Builder
 from autotune.codegen.profile import register_limit
 from autotune.codegen.targets import ptx_hopper as hopper
-from autotune.spec.index import ALWAYS, Index, IndexLike, below
+from autotune.spec.index import ALWAYS, Index, IndexLike, as_index, below, less, variable
 
 GROUP = 128  # threads
 _ALL_GROUPS = 1  # the name of a hardware barrier; each group's own follow it, then those of their turns
@@ -43,6 +43,17 @@ class Slot(NamedTuple):
     stage: Index
 
 
+class _Carried:
+    """An index below `count` that one turn of a loop leaves to the next."""
+
+    def __init__(self, b: Builder, name: str, first: Index, count: int) -> None:
+        self._b, self._name = b, b.variable(name, ir.Count(first, ir.Type("int32")))
+        self.value = variable(self._name.name, 0, count - 1)
+
+    def assign(self, value: Index) -> None:
+        self._b.assign(self._name, ir.Count(value, self._name.type))
+
+
 class Ring:
     """A stage is `full` when its bytes have arrived, and `empty` when every warp of every block is done with it."""
 
@@ -53,6 +64,7 @@ class Ring:
         self._b, self._stages, self._groups, self._blocks, self._loads = b, stages, groups, blocks, loads
         self._full = Barriers(b, "full", stages, byte_offset)
         self._empty = Barriers(b, "empty", stages, byte_offset + 8 * stages)
+        self._carried: dict[Index, Index] = {}  # within a `loop`, the variable that stands for each division
 
     def set_up(self) -> None:
         for stage in self._b.unrolled("stage", self._stages):
@@ -60,16 +72,45 @@ class Ring:
             self._empty.set_up(stage, 4 * self._groups * self._blocks)
 
     def slot(self, load: Index) -> Slot:
-        return Slot(load, self._b.index("stage", load % self._stages))
+        return Slot(load, self._b.index("stage", self._stage(load)))
+
+    @contextmanager
+    def loop(self, first: Index, count: Index) -> Iterator[tuple[Index, Slot]]:
+        """Over `count` loads from `first` on, each with the number of those before it.
+
+        Unless the stages are a power of two, it carries what it would divide for. Those divisions are a chain of twenty
+        instructions and a branch, which stands between the wait for one product and the start of the next.
+        """
+        b, stages = self._b, self._stages
+        if stages.bit_count() == 1 or count.high == 1 or (first + count).high <= stages:
+            with b.loop("step", count, unroll=1) as number:
+                yield number, self.slot(first + number)
+            return
+        last = _Carried(b, "last_stage", (first - 1) % stages, stages)
+        lap, stage = _Carried(b, "lap", first // stages, 1 << 30), _Carried(b, "stage", first % stages, stages)
+        with b.loop("step", count, unroll=1) as number:
+            load = first + number
+            self._carried = {(load - 1) % stages: last.value, load // stages: lap.value, load % stages: stage.value}
+            yield number, self.slot(load)
+            self._carried, wraps = {}, less(as_index(stages - 2), stage.value)
+            last.assign(stage.value)
+            lap.assign(lap.value + wraps)
+            stage.assign(stage.value + 1 - wraps * stages)
+
+    def _stage(self, load: Index) -> Index:
+        return self._carried.get(load % self._stages, load % self._stages)
+
+    def _lap(self, load: Index) -> Index:
+        return self._carried.get(load // self._stages, load // self._stages)
 
     def await_empty(self, slot: Slot) -> None:
-        self._empty.wait(slot.stage, slot.load // self._stages + 1)
+        self._empty.wait(slot.stage, self._lap(slot.load) + 1)
 
     def expect(self, slot: Slot, nbytes: IndexLike) -> ir.Pointer:
         return self._full.expect(slot.stage, nbytes)
 
     def await_full(self, slot: Slot) -> None:
-        self._full.wait(slot.stage, slot.load // self._stages)
+        self._full.wait(slot.stage, self._lap(slot.load))
 
     def release(self, load: Index) -> None:
         """Frees its stage, if a later load needs that.
@@ -77,7 +118,7 @@ class Ring:
         An arrival that no producer waits for could reach the partner after it has exited, which is a fault.
         """
         b, lane, successor = self._b, self._b.thread % 32, load + self._stages
-        barrier = self._empty.memory.pointer(successor % self._stages)
+        barrier = self._empty.memory.pointer(self._stage(load))
         with b.when(below(lane, self._blocks) & (ALWAYS if self._loads is None else below(successor, self._loads))):
             b.emit(hopper.ARRIVE_AT_BLOCK(barrier, lane) if self._blocks > 1 else hopper.ARRIVE(barrier))
 

@@ -46,8 +46,8 @@ class WgmmaKernel:
             self._staging.prefetch(tile)
         b.await_inputs()
         for done, tile in self._scheduler.tiles():
-            with b.loop("step", self._steps, unroll=1) as number:
-                step = Step(number, ring.slot(done * s.steps + number))
+            with ring.loop(done * s.steps, self._steps) as (number, slot):
+                step = Step(number, slot)
                 if self._reuses_stages:
                     ring.await_empty(step.slot)
                 self._fetch(tile, step, ring.expect(step.slot, sum(o.arriving_bytes(step) for o in self._operands)))
@@ -86,8 +86,8 @@ class WgmmaKernel:
     def _multiply(self, group: Index, done: Index, first: Index, steps: Index) -> RegisterTile:
         b, s, ring, (left, right) = self._b, self._s, self._ring, self._operands
         accumulators = self._zeros("acc")
-        with b.loop("step", steps, unroll=1) as number:
-            step = Step(first + number, ring.slot(done * s.steps + first + number))
+        with ring.loop(done * s.steps + first, steps) as (number, slot):
+            step = Step(first + number, slot)
             ring.await_full(step.slot)
             left.multiply(accumulators, step, group * s.used_rows, right)
             if self._reuses_stages and s.steps > 1:

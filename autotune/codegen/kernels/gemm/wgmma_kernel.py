@@ -86,6 +86,8 @@ class WgmmaKernel:
     def _multiply(self, group: Index, done: Index, first: Index, steps: Index) -> RegisterTile:
         b, s, ring, (left, right) = self._b, self._s, self._ring, self._operands
         accumulators = self._zeros("acc")
+        if steps.terms:  # zeros that were set on a path around the loop would make ptxas wait for each instruction
+            wgmma.pin(accumulators)
         with ring.loop(done * s.steps + first, steps) as (number, slot):
             step = Step(first + number, slot)
             ring.await_full(step.slot)

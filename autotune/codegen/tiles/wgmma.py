@@ -8,7 +8,7 @@ from autotune.codegen.targets import ptx_hopper as hopper
 from autotune.codegen.tiles import atoms
 from autotune.codegen.tiles.registers import RegisterTile
 from autotune.codegen.tiles.swizzled import Lines
-from autotune.spec.index import Index, as_index
+from autotune.spec.index import Index, IndexLike, as_index
 
 LinesOf = Callable[[Index, Index], Lines]  # (a box along k, a first line) -> the lines from there on
 
@@ -32,16 +32,18 @@ def start(
         tile.b.emit(multiply(first, rows.first, columns.first, skip, *[part] * clears))
 
 
-def start_from_registers(tile: RegisterTile, swizzle: int, left: ir.Memory, right: Callable[[Index], Lines]) -> None:
+def start_from_registers(
+    tile: RegisterTile, swizzle: int, left: ir.Memory, right: Callable[[Index], Lines], skipped: IndexLike = 0
+) -> None:
     """Likewise. `left` holds squares as `RegisterTile.as_operand` counts them, and `right` is of their first k.
 
-    Where its lines run along k, they are one box's, and the same for every slice.
+    Where its lines run along k, they are one box's, the same for every slice, and read from slice `skipped` on.
     """
     atom, slices = tile.atom, left.size // tile.values[0].extent
     for part, i, first in _instructions(tile, slices):
         columns = right(part * atom.k)
         multiply = hopper.wgmma(atom.dtype, atom.n, swizzle, 0, columns.box_bytes, False)
-        skip = 0 if columns.box_bytes else part * atoms.K_BYTES
+        skip = 0 if columns.box_bytes else (part + skipped) * atoms.K_BYTES
         tile.b.emit(multiply(first, left[i * slices + part], columns.first, skip))
 
 

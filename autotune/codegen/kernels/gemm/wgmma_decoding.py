@@ -130,10 +130,13 @@ class _Decoded(Streamed):
                 copy(_view(factors), self._factor_map, line * 2, at[0] // s.codes.group, self._factor(step, zero, zero))
 
     def multiply(self, accumulators: RegisterTile, step: Step, first_row: Index, right: Streamed) -> None:
-        """Each box is decoded while the tensor cores have the one before."""
+        """Each piece is decoded while the tensor cores read the one before from its registers.
+
+        A piece is a box, or half of a lone one: the next step decodes into the same registers.
+        """
         b, s, tile = self._b, self._shape, self._tile
-        squares, slices = s.group_rows // 64, s.swizzle // K_BYTES
-        decoder = FragmentDecoder(b, s.codes, squares)
+        squares, pieces, per_box = s.group_rows // 64, max(2, s.boxes), s.swizzle // K_BYTES
+        decoder, slices = FragmentDecoder(b, s.codes, squares), s.boxes * per_box // pieces
 
         def words_at(first: Index, line: Index, word: Index) -> ir.Pointer:
             return tile.memory.pointer(tile.offset(step.slot.stage, first + line, word))
@@ -141,16 +144,16 @@ class _Decoded(Streamed):
         def factors_at(first: Index, group: Index, line: Index) -> ir.Pointer:
             return self._factor(step, group, first + line)
 
-        for box in b.unrolled("box", s.boxes):
-            wgmma.await_previous(b)  # which frees the registers of the box before last
+        for piece in b.unrolled("piece", pieces):
+            wgmma.await_previous(b)  # which frees the registers of the piece before last
             left = b.registers("left", OPERAND, squares * slices)
             for i in b.unrolled("i", squares):
                 first = first_row + i * 64 + b.thread // 32 % 4 * 16
                 for part in b.unrolled("part", slices):
                     places = partial(words_at, first), partial(factors_at, first)
-                    b.assign(left[i * slices + part], decoder.fragment(i, box * slices + part, *places))
-            lines = right.lines(step, box, as_index(0))
-            wgmma.start_from_registers(accumulators, s.swizzle, left, lambda _: lines)  # noqa: B023
+                    b.assign(left[i * slices + part], decoder.fragment(i, piece * slices + part, *places))
+            lines, skipped = right.lines(step, piece * slices // per_box, as_index(0)), piece * slices % per_box
+            wgmma.start_from_registers(accumulators, s.swizzle, left, lambda _: lines, skipped)  # noqa: B023
 
 
 def _view(operand: Operand) -> tma.View:

@@ -19,6 +19,7 @@ from autotune.spec.device import DeviceInfo
 
 FOLDER = Path(__file__).with_name("spaces")
 NAMES = sorted(path.name.removesuffix(".json.gz") for path in FOLDER.glob("*.json.gz"))
+_LATER_KNOBS = {"turns": [False], "lend_registers": [False]}  # as they were before a space had them
 _Result = TypeVar("_Result")
 
 
@@ -31,6 +32,9 @@ class RecordedSpace(msgspec.Struct, dict=True):
     allowed: dict[str, list[KnobValue]]
     knobs: list[str]
     rows: list[list[KnobValue | None]]  # each knob's value where the config has it, then nanoseconds
+
+    def __post_init__(self) -> None:
+        self.allowed |= {name: values for name, values in _LATER_KNOBS.items() if name not in self.knobs}
 
     @staticmethod
     def load(path: Path) -> "RecordedSpace":
@@ -46,7 +50,8 @@ class RecordedSpace(msgspec.Struct, dict=True):
     @cached_property
     def seconds(self) -> dict[frozenset[tuple[str, KnobValue]], float]:
         def config(row: list[KnobValue | None]) -> frozenset[tuple[str, KnobValue]]:
-            return frozenset((name, value) for name, value in zip(self.knobs, row, strict=False) if value is not None)
+            knobs = {name: value for name, value in zip(self.knobs, row, strict=False) if value is not None}
+            return self.space.restore(self.schedule, knobs).key[1]
 
         return {config(row): float(row[-1]) / 1e9 for row in self.rows if row[-1]}
 

@@ -204,7 +204,8 @@ def _penalty(candidate: Candidate, donor: _Donor, donors: list[_Donor]) -> float
 
 
 def _changes(candidate: Candidate, donor: _Donor) -> int:
-    return len(candidate.knobs.items() - donor.record.config.knobs.items())
+    theirs = donor.record.config.knobs  # which has a knob's first option where it lacks the knob
+    return sum(value != theirs.get(name, candidate.options[name][0]) for name, value in candidate.knobs.items())
 
 
 def _default_beats(space: Space, seconds: float) -> bool:

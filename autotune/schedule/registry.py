@@ -28,6 +28,7 @@ class Schedule:
     may_be_default: bool = True
     is_generated: bool = True  # and so knows of dependent launch
     rules: tuple[str, ...] = ()  # that derived it, for a sketch
+    experiments: Callable[[Task, DeviceInfo], Iterable[Config]] = lambda *_: ()  # suggestions that are no default
 
     def matches(self, pattern: str) -> bool:
         """A pattern is a whole name, or one of its words."""

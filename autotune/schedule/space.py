@@ -122,14 +122,16 @@ class Space:
             self._by_schedule[schedule.name] = list(filter(None, adapted))
         return self._by_schedule[schedule.name]
 
-    def _suggested(self, schedules: Iterable[Schedule]) -> list[Candidate]:
-        distinct = {candidate.key: candidate for each in schedules for candidate in self._suggestions_of(each)}
+    def _suggested(self, schedules: Iterable[Schedule], more: Iterable[Candidate] = ()) -> list[Candidate]:
+        distinct = {each.key: each for each in itertools.chain(*map(self._suggestions_of, schedules), more)}
         return sorted(distinct.values(), key=lambda candidate: candidate.plan.estimated_seconds)
 
     @cached_property
     def suggestions(self) -> list[Candidate]:
-        """The best estimate first."""
-        return self._suggested(self.schedules)
+        """With the experiments. The best estimate first."""
+        task, device = self.task.whole, self.device
+        more = (self.adapt(each.name, config) for each in self._templates for config in each.experiments(task, device))
+        return self._suggested(self.schedules, filter(None, more))
 
     @cached_property
     def default(self) -> Candidate:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from autotune.codegen.builder import Builder
-from autotune.spec.index import Index, as_index, below, maximum, minimum, unflatten
+from autotune.spec.index import Index, IndexLike, as_index, below, maximum, minimum, unflatten
 from autotune.spec.integers import ceil_div
 from autotune.spec.sizes import varies
 
@@ -83,10 +83,11 @@ class ClusterScheduler:
     def first(self) -> Tile:
         return self._tile(self._own)
 
-    def tiles(self) -> Iterator[tuple[Index, Tile]]:
-        """This block's, each with the number of those before it."""
+    def tiles(self, first: IndexLike = 0, stride: int = 1) -> Iterator[tuple[Index, Tile]]:
+        """This block's, or one in `stride` of them from the `first` on. Each has the number of all those before it."""
         b, count = self._b, self._order.tiles
-        with b.loop("round", ceil_div(count, self._clusters), unroll=1) as done:
+        with b.loop("round", ceil_div(ceil_div(count, self._clusters), stride), unroll=1) as own:
+            done = own * stride + first
             position = done * self._clusters + self._own
             with b.when(below(position, count)):
                 yield done, self._tile(b.index("position", position, count))

@@ -60,6 +60,7 @@ class Core:
     suggest: Callable[[Setting], Iterable[Config]]
     sums_rows: bool = False  # whether it can add up a problem's `row_sums`
     reads_elements: bool = False  # whether it reads its operands through `Operand.read` alone, in any order
+    experiments: Callable[[Setting], Iterable[Config]] = lambda _: ()
 
 
 def block_sizes(device: DeviceInfo, most: int) -> list[int]:
@@ -101,7 +102,12 @@ def schedule_for(template: str, op: str, core: Core) -> Schedule:
         return [*core.stages(own, knobs), *(plain_map(output, device) for output in own.later)]
 
     return Schedule(
-        f"{template}.{core.name}", op, applies, stages, lambda task, device: core.suggest(setting(task, device))
+        f"{template}.{core.name}",
+        op,
+        applies,
+        stages,
+        lambda task, device: core.suggest(setting(task, device)),
+        experiments=lambda task, device: core.experiments(setting(task, device)),
     )
 
 

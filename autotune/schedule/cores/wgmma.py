@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from autotune.codegen.kernels.gemm.patches import SQUARE, extents_of, patches_of
 from autotune.codegen.kernels.gemm.problem import Contraction
-from autotune.codegen.kernels.gemm.wgmma import Wgmma
+from autotune.codegen.kernels.gemm.wgmma import Wgmma, widest_tile
 from autotune.codegen.kernels.gemm.wgmma_shape import output_view
 from autotune.codegen.plan import Stage
-from autotune.codegen.profile import register_limit
 from autotune.codegen.tiles import tma
 from autotune.codegen.tiles.codes import Coded
 from autotune.schedule.cores import common
@@ -22,6 +21,7 @@ WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224,
 STAGES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 # Tensor cores keep about 14 bits of a sum of fp8 products. This many terms of one sign hold the output's tolerance.
 _FLOAT8_CHAINS = {"bfloat16": 512, "float16": 128}
+_SMALL_ARRAYS_BYTES = 3072  # of shared memory, for barriers and a bias
 
 
 def has_views(problem: Contraction) -> bool:
@@ -49,6 +49,10 @@ def _fewest_rows(setting: Setting, rows: int, groups: int, width: int, pair_m: i
     return next(useful, rows)
 
 
+def _widths(groups: int, group_rows: int, has_chains: bool, lends: bool) -> list[int]:
+    return [width for width in WIDTHS if width <= widest_tile(groups, group_rows, has_chains, lends)]
+
+
 def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
     """With `chain_bytes`, tensor cores sum about that much of k at a time, which takes twice the registers."""
     problem, device = common.choose_k_layout(setting.problem, knobs, has_views), setting.device
@@ -66,17 +70,27 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
     steps = total_boxes // boxes
 
     tile_m = knobs.choice("tile_m", covering((64, 128, 192, 256), extents.m))
-    groups = tile_m // knobs.choice("group_rows", (64, 128) if tile_m % 128 == 0 else (64,))
-    room = (register_limit(groups * 128 + 32) - 34) * 128 * groups // tile_m // (2 if chain_bytes else 1)
-    tile_n = knobs.choice("tile_n", covering([width for width in WIDTHS if width <= room], problem.n))
+    # A chain ends in a wait, in which the tensor cores would idle if one group had them to itself.
+    may_take_turns = tile_m <= 128 and not chain_bytes and extents.tiles(tile_m, 64) > device.compute_units
+    turns = may_take_turns and knobs.choice("turns", (False, True))
+    groups = 1 if turns else tile_m // knobs.choice("group_rows", (64, 128) if tile_m % 128 == 0 else (64,))
+    consumers = 2 if turns else groups
+    plain, lent = (_widths(consumers, tile_m // groups, bool(chain_bytes), lends) for lends in (False, True))
+    is_cramped = (
+        consumers > 1 and problem.n >= plain[-1] and 2 * extents.tiles(tile_m, plain[-1]) > device.compute_units
+    )
+    # Lent registers are for wider tiles, and for the epilogue of the widest that fits without them.
+    lends = is_cramped and knobs.choice("lend_registers", (False, True))
+    tile_n = knobs.choice("tile_n", covering(lent[len(plain) - 1 :] if lends else plain, problem.n))
     tiles = extents.tiles(tile_m, tile_n)
 
-    most = 1 if varies(steps) else min(steps, 3 * device.compute_units // lowest(tiles))
+    most = 1 if varies(steps) or turns else min(steps, 3 * device.compute_units // lowest(tiles))
     counts = [n for n in (2, 3, 4, 6, 8) if tile_n % (8 * n) == 0 and n <= most]
     splits = knobs.choice("split_k", [1, *(n for n in counts if not patches or total_boxes // taps % n == 0)])
     shareable = {"none": True, "a": problem.n > tile_n and not patches, "b": extents.m > tile_m and tile_n % 16 == 0}
     multicast = knobs.choice("multicast", [name for name, ok in shareable.items() if ok] if splits == 1 else ["none"])
-    persistent = knobs.choice("persistent", (False, True) if splits == 1 and tiles > device.compute_units else (False,))
+    grids = (False, True) if splits == 1 and tiles > device.compute_units else (False,)
+    persistent = knobs.choice("persistent", grids[turns:])
     may_keep_b = patches and persistent and multicast == "none" and problem.batch == 1
     b_bytes = total_boxes * swizzle * tile_n
     keeps_b = bool(may_keep_b) and b_bytes < device.shared_bytes and knobs.choice("keep_weights", (False, True))
@@ -105,7 +119,7 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
         tile_n=tile_n,
         swizzle=swizzle,
         boxes=boxes,
-        groups=groups,
+        groups=consumers,
         used_rows=used_rows,
         stages=ring,
         splits=splits,
@@ -119,6 +133,8 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
         chain=ceil_div(chain_bytes, boxes * swizzle),
         patched=bool(patches),
         keeps_b=keeps_b,
+        takes_turns=turns,
+        lends_registers=lends,
     )
     return [*common.packing_stages(problem, device), core]
 
@@ -159,8 +175,27 @@ def suggest(setting: Setting) -> Iterator[Config]:
             yield {**patched, "persistent": True, "stages": 4, "keep_weights": True}
 
 
+def experiments(setting: Setting) -> Iterator[Config]:
+    """With turns or lent registers. No GPU has timed those, so an estimate alone must not choose them."""
+    problem, device = setting.problem, setting.device
+    if 2 * setting.tiles(128, 128) <= device.compute_units:
+        return
+    in_turns = ((64, 128), (64, 256), (128, 64), (128, 96), (128, 128), (128, 160), (128, 192))
+    together = ((128, 256), (192, 192), (256, 160), (256, 192))
+    for (tile_m, tile_n), multicast in itertools.product(in_turns + together, ("none", "a", "b")):
+        turns = (tile_m, tile_n) in in_turns
+        base: Config = {"tile_m": tile_m, "tile_n": tile_n, "group_rows": tile_m // 2, "swizzle": 128, "band": 8}
+        base = {**base, "turns": turns, "lend_registers": tile_m * tile_n >= 128 * 128, "multicast": multicast}
+        base = {**base, "prefetch": 2, "overlap": "end"}
+        staging = (1 + turns) * tile_m * tile_n // problem.fold * SIZES[problem.output.dtype]
+        room, stage = device.shared_bytes - _SMALL_ARRAYS_BYTES, 128 * (tile_m + tile_n)
+        yield {**base, "persistent": True, "stages": (room - staging) // stage}
+        if not turns:  # the staging may then reuse the stages
+            yield from ({**base, "stages": (room - apart) // stage} for apart in (0, staging))
+
+
 def _applies(setting: Setting) -> bool:
     return setting.device.has_wgmma and setting.suits_tensor_cores and not isinstance(setting.problem.b, Coded)
 
 
-WGMMA = Core("wgmma", _applies, stages, suggest)
+WGMMA = Core("wgmma", _applies, stages, suggest, experiments=experiments)

@@ -8,9 +8,10 @@ from autotune.codegen.kernels.gemm.patches import SQUARE
 from autotune.codegen.kernels.gemm.wgmma_kernel import WgmmaKernel
 from autotune.codegen.kernels.gemm.wgmma_operands import Patched, Streamed
 from autotune.codegen.kernels.gemm.wgmma_shape import WgmmaShape, output_view
-from autotune.codegen.profile import Profile, require
+from autotune.codegen.profile import Profile, register_limit, require
 from autotune.codegen.tiles import tma
 from autotune.codegen.tiles.operand import Operand
+from autotune.codegen.tiles.specialized import GROUP, lent_registers
 from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import SIZES
 from autotune.spec.index import Index
@@ -20,6 +21,14 @@ _SET_UP_CYCLES = 240
 _FREE_PREFETCH_BYTES = 48 << 10  # are done when the kernel ahead is; real loads queue behind any more
 _BYTES_IN_A_ROUND_TRIP = 50_000
 _CYCLES_IN_A_ROUND_TRIP = 700
+_OTHER_REGISTERS = 34  # than accumulators
+
+
+def widest_tile(groups: int, group_rows: int, has_chains: bool, lends_registers: bool) -> int:
+    """The columns that a group has registers for. One instruction cannot use more than the kernel is launched with."""
+    at_launch = register_limit(groups * GROUP + 32)
+    limit = lent_registers(groups) if lends_registers else at_launch
+    return min((limit - _OTHER_REGISTERS) * GROUP // group_rows // (1 + has_chains), 2 * (at_launch - 32))
 
 
 @dataclass(frozen=True)
@@ -31,8 +40,14 @@ class Wgmma(WgmmaShape):
         return self.problem.a
 
     @property
+    def needed_registers(self) -> int:
+        """By a consumer."""
+        return _OTHER_REGISTERS + self.group_rows * self.tile_n // GROUP * (2 if self.chain else 1)
+
+    @property
     def registers(self) -> int:
-        return 34 + self.group_rows * self.tile_n // 128 * (2 if self.chain else 1)
+        """At launch."""
+        return register_limit(self.threads) if self.lends_registers else self.needed_registers
 
     def _check(self, device: DeviceInfo) -> None:
         p = self.problem
@@ -41,7 +56,7 @@ class Wgmma(WgmmaShape):
         require(view and tma.operand_view(p.b), "TMA cannot describe an operand")
         overruns = view and view.window and p.batch > 1 and p.channels % self.box_k
         require(not overruns, "a box would reach into the next group's channels")
-        require(self.tile_m % (64 * self.groups) == 0, "a group's rows are not a multiple of 64")
+        require(self.tile_m % (64 * self.tile_groups) == 0, "a group's rows are not a multiple of 64")
         require(self.tile_n % (8 * self.splits * self.pair_m) == 0, "a block's columns are not a multiple of 8")
         require(self.row_pitch % (8 * self.pair_n) == 0, "a block's share of the rows is not a multiple of 8")
         require(self.total_boxes % self.boxes == 0, "boxes that do not divide k")
@@ -60,6 +75,8 @@ class Wgmma(WgmmaShape):
             require(self.patches and self.problem.taps % self.boxes == 0, "a step would span two patches")
             require(self.steps % self.steps_per_patch == 0, "a split would start within a patch")
             require(self.pair_n == 1 and self.row_pitch == self.tile_m <= self.extents.m, "patches are fetched whole")
+        if self.takes_turns:
+            require(self.persistent and self.groups > 1 and not self.chain, "a turn is one product of several tiles")
         if self.keeps_b:
             require(self.persistent and p.batch == self.order.band == self.cluster == 1, "a block would leave its b")
 
@@ -70,9 +87,8 @@ class Wgmma(WgmmaShape):
         boxes, outputs = self.steps * self.boxes, self.tile_m * self.tile_n
         instruction = self._instruction_cycles()
         epilogue = outputs / self.splits * p.epilogue_instructions / 128
-        math = (
-            boxes * self.swizzle / 32 * self.tile_m / 64 * instruction + self.steps * 30 + outputs / 64 + 1.5 * epilogue
-        )
+        product = boxes * self.swizzle / 32 * self.tile_m / 64 * instruction + self.steps * 30
+        math = product + outputs / 64 + 1.5 * epilogue
         a_bytes, b_bytes = self._load_costs()
         prefetched = 0.6 * max(0, (a_bytes + b_bytes) * min(1, self.prefetch / self.steps) - _FREE_PREFETCH_BYTES)
         stored = self._store_cost()
@@ -100,11 +116,15 @@ class Wgmma(WgmmaShape):
         room = device.compute_units * one_tile.resident_blocks(device) // self.cluster // abreast
         rounds = ceil_div(tiles // abreast, max(1, room))
         require(rounds > 1, "too few tiles for a persistent grid")
+        # In turns, a tile's finish lies behind the next one's product, until the groups are what limits.
+        hidden = rounds - 1 if self.takes_turns else 0
         return one_tile._replace(
             blocks=ceil_div(tiles // abreast, rounds) * abreast * self.cluster,
-            math_cycles=_SET_UP_CYCLES + math * rounds,
+            math_cycles=_SET_UP_CYCLES + math * rounds - min(math - product, math / 2) * hidden,
             cache_bytes=prefetched + (a_bytes + stored) * rounds + b_bytes * (1 if self.keeps_b else rounds),
-            round_trips=starting + rounds * (1.2 * self.steps / max(0.5, self.stages - 1) + finishing),
+            round_trips=starting
+            + rounds * (1.2 * self.steps / max(0.5, self.stages - 1) + finishing)
+            - finishing * hidden,
         )
 
     def _instruction_cycles(self) -> float:

@@ -75,13 +75,13 @@ class DecodingWgmma(Wgmma):
         return max(self.tile_n / 2, 4 * self.codes.square_cycles) * (1.2 if self.groups == 1 else 1)
 
     @property
-    def _needed_registers(self) -> int:
-        return super().registers + self.group_rows // 64 * 36
+    def needed_registers(self) -> int:
+        return super().needed_registers + self.group_rows // 64 * 36
 
     @property
     def _borrows_registers(self) -> bool:
         """From a whole group of producers."""
-        return self.groups > 1 and self._needed_registers > register_limit(super().threads)
+        return self.groups > 1 and self.needed_registers > register_limit(super().threads)
 
     @property
     def threads(self) -> int:
@@ -89,7 +89,7 @@ class DecodingWgmma(Wgmma):
 
     @property
     def registers(self) -> int:
-        return register_limit(self.threads) if self._borrows_registers else self._needed_registers
+        return register_limit(self.threads) if self._borrows_registers else self.needed_registers
 
     def left_operand(self, b: Builder, rank: Index) -> Streamed:
         return _Decoded(b, self)

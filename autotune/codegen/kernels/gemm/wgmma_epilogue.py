@@ -36,7 +36,7 @@ class Staging:
 
     def origin(self, group: Index, tile: Tile) -> tuple[Index, Index]:
         s = self._s
-        return tile.row * s.row_pitch + group * s.used_rows, (tile.column * s.splits + tile.split) * self.width
+        return tile.row * s.row_pitch + s.first_row(group), (tile.column * s.splits + tile.split) * self.width
 
     def offset(self, group: Index, row: Index, column: Index) -> Index:
         return self.tile.offset(group * self._boxes, *self._s.in_output(row, column))
@@ -64,7 +64,7 @@ class Staging:
 
     def prefetch(self, tile: Tile) -> None:
         if self.streamed:
-            for group in self._b.unrolled("i", self._s.groups):
+            for group in self._b.unrolled("i", self._s.tile_groups):
                 self.copy("prefetch", group, tile)
 
     def drain(self) -> None:

@@ -1,6 +1,7 @@
 """The product on the pipeline of specialized warps."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
@@ -20,7 +21,8 @@ class WgmmaKernel:
         self._s, self._b = s, b
         self._scheduler = scheduler = ClusterScheduler(b, s.order, s.pair_m, s.pair_n)
         self._operands = left(b, scheduler.rank), (Kept if s.keeps_b else Streamed)(b, s, "b", scheduler.rank)
-        self._ring = Ring(b, s.stages, s.layout.barriers, s.groups, s.pair_m * s.pair_n, scheduler.rounds * s.steps)
+        loads = scheduler.rounds * s.steps
+        self._ring = Ring(b, s.stages, s.layout.barriers, s.tile_groups, s.pair_m * s.pair_n, loads)
         self._steps = b.index("steps", minimum(s.total_boxes // s.boxes - scheduler.split * s.steps, s.steps))
         self._reuses_stages = s.persistent or s.steps > s.stages
         self._warps = Warps(b, s.groups)
@@ -66,8 +68,11 @@ class WgmmaKernel:
 
     def _consume(self, group: Index) -> None:
         b, s = self._b, self._s
+        if s.takes_turns:
+            self._warps.begin_turns(group)
         b.await_inputs()
-        for done, tile in self._scheduler.tiles():
+        takers = s.groups // s.tile_groups
+        for done, tile in self._scheduler.tiles(group % takers, takers):
             epilogue = GroupEpilogue(b, s, self._staging, group, tile)
             if 0 < s.chain < s.steps:
                 result = self._zeros("totals")
@@ -79,7 +84,7 @@ class WgmmaKernel:
             if s.persistent:
                 self._ring.release(done * s.steps + s.steps - 1)
             b.release_next_kernel("end")
-            epilogue.finish_tile(result, done)
+            epilogue.finish_tile(result, done // takers)
         with self._warps.leaving():
             self._staging.drain()
 
@@ -88,10 +93,12 @@ class WgmmaKernel:
         accumulators = self._zeros("acc")
         if steps.terms:  # zeros that were set on a path around the loop would make ptxas wait for each instruction
             wgmma.pin(accumulators)
-        with ring.loop(done * s.steps + first, steps) as (number, slot):
+        # A turn also keeps a group from waiting for a stage two laps early, which one bit of phase would let pass.
+        turn = self._warps.turn(group) if s.takes_turns else nullcontext()
+        with turn, ring.loop(done * s.steps + first, steps) as (number, slot):
             step = Step(first + number, slot)
             ring.await_full(step.slot)
-            left.multiply(accumulators, step, group * s.used_rows, right)
+            left.multiply(accumulators, step, s.first_row(group), right)
             if self._reuses_stages and s.steps > 1:
                 wgmma.await_previous(b)
                 with b.when(below(0, step.number)):

@@ -8,10 +8,12 @@ from autotune.codegen.kernels.gemm.patches import SQUARE, Patches, extents_of, p
 from autotune.codegen.kernels.gemm.problem import Contraction
 from autotune.codegen.tiles import tma
 from autotune.codegen.tiles.scheduler import Extents, TileOrder
+from autotune.codegen.tiles.specialized import GROUP
 from autotune.codegen.tiles.swizzled import PERIOD, box_bytes
 from autotune.language.expr import Access, Tensor
 from autotune.operators.quantization import EIGHT_BITS
 from autotune.spec.dtypes import FLOATS, SIZES
+from autotune.spec.index import Index, as_index
 from autotune.spec.integers import ceil_div, power_of_two_in, round_up
 from autotune.spec.sizes import highest
 
@@ -58,7 +60,7 @@ class WgmmaShape:
     tile_n: int
     swizzle: int  # bytes of k in one TMA box
     boxes: int  # of each operand in a step
-    groups: int  # of 128 consumer threads, each with its own rows
+    groups: int  # of 128 consumer threads, each with its own rows of a tile unless they take turns
     used_rows: int  # of each group's; leaving some idle spreads the loads over more compute units
     stages: int
     splits: int  # blocks of a cluster that share k
@@ -72,6 +74,8 @@ class WgmmaShape:
     patched: bool = False  # rows are squares of pixels, and a's boxes are fetched once for all taps
     keeps_b: bool = False  # a persistent block stays on its columns, and fetches all of b for them once
     wide_store: bool = False  # where TMA cannot, threads take the staged output away in vectors of 16 bytes
+    takes_turns: bool = False  # each group has whole tiles, and finishes one while the other group multiplies
+    lends_registers: bool = False  # the producer is a whole group, whose registers the consumers get
 
     @property
     def is_staged(self) -> bool:
@@ -95,19 +99,28 @@ class WgmmaShape:
 
     @property
     def threads(self) -> int:
-        return self.groups * 128 + 32
+        return self.groups * GROUP + (GROUP if self.lends_registers else 32)
 
     @property
     def cluster(self) -> int:
         return self.splits * self.pair_m * self.pair_n
 
     @property
+    def tile_groups(self) -> int:
+        """That share a tile."""
+        return 1 if self.takes_turns else self.groups
+
+    @property
     def group_rows(self) -> int:
-        return self.tile_m // self.groups
+        return self.tile_m // self.tile_groups
 
     @property
     def row_pitch(self) -> int:
-        return self.groups * self.used_rows
+        return self.tile_groups * self.used_rows
+
+    def first_row(self, group: Index) -> Index:
+        """Within its tile."""
+        return as_index(0) if self.takes_turns else group * self.used_rows
 
     @property
     def box_k(self) -> int:

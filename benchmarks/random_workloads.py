@@ -137,7 +137,7 @@ class _Draw:
             f"{codes},{rest},{any_norm}",
         )
         m = self._size(12, 12) if norm in keys and folded not in keys else self._size(400, 2000)
-        return f"dense:m={m},n={max(2, self._size(300, 2000))},k={self._size(1000, 3000)},{keys}"
+        return f"dense:m={m},n={self._size(300, 2000)},k={self._size(1000, 3000)},{keys}"
 
     def quantized(self) -> str:
         plain = self._one_of(*[self.dense] * 6, *[self.conv2d] * 3, self.grouped, self.depthwise)()

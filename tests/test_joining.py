@@ -168,6 +168,13 @@ def test_the_logs_choose_between_the_whole_and_its_parts(tmp_path):
         ("m=70,n=72,k=200,dtype=float16,bias=true,gate=silu", "wgmma", {"store": "tma", "multicast": "b"}),
         ("m=37,n=35,k=520,dtype=bfloat16,bias=true,gate=relu", "wgmma", {"split_k": 2}),
         ("m=37,n=35,k=520,dtype=float16,bias=true,gate=gelu", "mma", {"split_k": 2}),
+        (f"m=150,n=72,k=200,dtype=float16,weight=constant,{FOLDED},moments=true", "wgmma", {"tile_m": 128}),
+        (
+            "m=600,n=72,k=24,dtype=bfloat16,weight=constant,gate=silu,norm=rms,gain=constant",
+            "wgmma",
+            {"turns": True, "tile_m": 128},
+        ),
+        ("m=150,n=72,k=64,dtype=float16,residual=add,residual_norm=true", "wgmma", {"tile_m": 128, "group_rows": 128}),
         ("m=9,n=35,k=40,gate=sigmoid", "simt", {}),
         (
             "m=3,n=35,k=136,dtype=float16,weight=constant,gate=silu,norm=layer,gain=constant,moments=true",

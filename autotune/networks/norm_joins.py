@@ -46,7 +46,7 @@ def join_norms(
             continue
         (first, at), *later = sorted(((n, at) for n, at in found if n), key=lambda use: places[use[0]])
         are_residuals = all(at == _RESIDUAL and layer is not first for layer, at in later)
-        if at != _INPUT or not are_residuals or (later and not (norm.centred and first.output.shape[-1] > 1)):
+        if at != _INPUT or not are_residuals or (later and not norm.centred):
             continue
         is_folded = norm.centred or highest(math.prod(x.shape[:-1])) > _FEW_ROWS
         are_frozen = not first.given("scales") and all(map(is_frozen, (first.inputs[1], *terms)))

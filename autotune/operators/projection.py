@@ -44,8 +44,8 @@ def normalize(values: Values) -> None:
         raise ValueError("gate is the whole epilogue, but for a bias")
     if values["eps"] < 0:
         raise ValueError("eps must not be negative")
-    if values["moments"] and (values["norm"] != "layer" or values["n"] < 2):
-        raise ValueError("moments needs norm=layer, and an n of at least 2")
+    if values["moments"] and values["norm"] != "layer":
+        raise ValueError("moments needs norm=layer")
     if values["residual_norm"] and C not in products.epilogue_of(values).walk():
         raise ValueError("residual_norm needs a residual")
     values["eps"] = values["eps"] if values["norm"] else _EPS

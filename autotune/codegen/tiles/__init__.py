@@ -10,4 +10,5 @@
 | pipeline       | stages and barriers                            | `cooperative`, `specialized`               |
 | tile scheduler | which block takes which tile                   | `scheduler`                                |
 | reduction      | how partial results meet                       | `block_reduce`, `cluster_reduce`           |
+| row sums       | how a left operand is summed beside a product  | `row_sums`                                 |
 """

@@ -18,6 +18,14 @@ def accumulators(b: Builder, name: str, dtype: str, rows: int, columns: int) -> 
     return RegisterTile.zeros(b, name, atom, atom.repeated(rows, columns), atom.origin(b.thread), atoms.ROW_TEAM)
 
 
+def own_rows(b: Builder, rows: int) -> Iterator[tuple[Index, Index]]:
+    """Those of a thread's accumulators, each with its number among them."""
+    atom = atoms.wgmma("float16", 8)
+    count, step = atom.values[-2].extent, atom.values[-2].rows
+    for i in b.unrolled("i", rows // atom.m * count):
+        yield i, atom.origin(b.thread)[0] + i // count * atom.m + i % count * step
+
+
 def start(
     tile: RegisterTile, boxes: int, swizzle: int, left: LinesOf, right: LinesOf, clears: bool = False, slices: int = 0
 ) -> None:

@@ -84,7 +84,7 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
     tile_n = knobs.choice("tile_n", covering(lent[len(plain) - 1 :] if lends else plain, problem.n))
     tiles = extents.tiles(tile_m, tile_n)
 
-    most = 1 if varies(steps) or turns else min(steps, 3 * device.compute_units // lowest(tiles))
+    most = 1 if varies(steps) or turns or problem.row_sums else min(steps, 3 * device.compute_units // lowest(tiles))
     counts = [n for n in (2, 3, 4, 6, 8) if tile_n % (8 * n) == 0 and n <= most]
     splits = knobs.choice("split_k", [1, *(n for n in counts if not patches or total_boxes // taps % n == 0)])
     shareable = {"none": True, "a": problem.n > tile_n and not patches, "b": extents.m > tile_m and tile_n % 16 == 0}
@@ -198,4 +198,4 @@ def _applies(setting: Setting) -> bool:
     return setting.device.has_wgmma and setting.suits_tensor_cores and not isinstance(setting.problem.b, Coded)
 
 
-WGMMA = Core("wgmma", _applies, stages, suggest, experiments=experiments)
+WGMMA = Core("wgmma", _applies, stages, suggest, sums_rows=True, experiments=experiments)

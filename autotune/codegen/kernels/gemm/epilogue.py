@@ -1,6 +1,6 @@
 """The epilogue: computes a contraction's outputs from finished accumulators, whichever core made them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
@@ -10,7 +10,9 @@ from autotune.codegen.tiles.registers import Fragment
 from autotune.codegen.tiles.scheduler import Tile
 from autotune.language.expr import Axis, Expr, Tensor
 from autotune.spec.dtypes import FLOATS
-from autotune.spec.index import ALWAYS, Guard, Index, as_index
+from autotune.spec.index import ALWAYS, Guard, Index, as_index, below
+
+Known = Mapping[Expr, ir.Value]  # nodes of the outputs' bodies that a core has values for
 
 
 class Epilogue:
@@ -31,13 +33,18 @@ class Epilogue:
         point = self._site | self._row_point(row, rows) | spread(column + lane_index(lanes), columns)
         return point | {axis: lower_index(place, point) for axis, place in self._problem.places}
 
-    def finish_one(self, row: Index, column: Index, accumulators: ir.Value, *row_sums: ir.Value) -> None:
+    def finish_one(self, row: Index, column: Index, accumulators: ir.Value, known: Known | None = None) -> None:
         """`column` is the product's."""
         fold = self._problem.fold
-        value = self._compute(row, column // fold, accumulators, *row_sums)
+        value = self._compute(row, column // fold, accumulators, known or {})
         self._store(row, column // fold, ir.splat(value, accumulators.type.lanes // fold))
 
-    def finish(self, fragments: Callable[[], Iterator[Fragment]], in_place: bool) -> None:
+    def finish(
+        self,
+        fragments: Callable[[], Iterator[Fragment]],
+        in_place: bool,
+        known: Callable[[Fragment], Known] = lambda _: {},
+    ) -> None:
         """With results held `in_place` of the accumulators, all loads come before the first output's stores.
 
         The compiler would not order them so itself, since the output may be the residual.
@@ -45,19 +52,28 @@ class Epilogue:
         problem = self._problem
         if not in_place or problem.output.dtype not in FLOATS or problem.accumulator != "float32" or problem.pair:
             for each in fragments():
-                self.finish_one(each.row, each.column, each.value)
+                self.finish_one(each.row, each.column, each.value, known(each))
             return
         for each in fragments():
-            each.assign(self._b, ir.cast(self._compute(each.row, each.column, each.value), "float32"))
+            each.assign(self._b, ir.cast(self._compute(each.row, each.column, each.value, known(each)), "float32"))
         for each in fragments():
             self._store(each.row, each.column, each.value)
 
-    def _compute(self, row: Index, column: Index, accumulators: ir.Value, *row_sums: ir.Value) -> ir.Value:
+    def finish_row(self, row: Index, column: Index, known: Known) -> None:
+        """Whoever has the product's first column writes the row's own outputs."""
+        for output in self._problem.row_outputs:
+            assert output.body is not None
+            with self._b.when(below(column, 1) & self._owns(row)):
+                lanes = output.shape[-1]
+                lowering, point = Lowering(self._b, lanes, given=known), spread(row, self._problem.a.axes)
+                point[output.axes[-1]] = lane_index(lanes)
+                lowering.write(output[output.axes], point, lowering.values(output.body, [point])[0])
+
+    def _compute(self, row: Index, column: Index, accumulators: ir.Value, known: Known) -> ir.Value:
         """Returns the first output, and writes the others."""
         problem, lanes = self._problem, accumulators.type.lanes // self._problem.fold
         sums = ir.cast(accumulators, problem.accumulator)
-        given = {problem.sum: sums, **self._uniform, **self._fetched(row, column)}
-        given |= zip(problem.row_sums, row_sums, strict=True)
+        given = {problem.sum: sums, **self._uniform, **self._fetched(row, column), **known}
         for half, node in enumerate(problem.pair):
             given[node] = ir.join([ir.lane(sums, 2 * i + half) for i in range(lanes)])
         lowering, point = Lowering(self._b, lanes, given=given), self.point(row, column, lanes)

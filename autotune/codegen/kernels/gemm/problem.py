@@ -33,6 +33,7 @@ class Contraction:
     is_swapped: bool = False  # the outputs' innermost axes are a's
     pair: tuple[Reduce, ...] = ()  # if any, the nodes in place of `sum`: its even columns, and its odd ones
     row_sums: tuple[Reduce, ...] = ()  # further nodes, over k and a row of a
+    row_outputs: tuple[Tensor, ...] = ()  # a few numbers for each row, which follow from those
 
     @staticmethod
     @lru_cache(maxsize=256)
@@ -82,6 +83,11 @@ class Contraction:
         return len(self.pair) or 1
 
     @property
+    def row_sum_instructions(self) -> int:
+        """For an element of a: its conversion, and each sum."""
+        return len(self.row_sums) + bool(self.row_sums)
+
+    @property
     def column_axes(self) -> tuple[Axis, ...]:
         """The outputs'."""
         return self.b.axes[:-1] if self.pair else self.b.axes
@@ -118,7 +124,8 @@ class Contraction:
     def epilogue_instructions(self) -> int:
         """For one element, in the time that they keep a GPU busy."""
         calls = (n for n in self._epilogue if isinstance(n, Call) and not n.is_index and n not in self.uniform_terms)
-        return sum(_SLOW_CALLS.get(n.op, 1) for n in calls)
+        by_row = set(self.a.axes if self.row_sums else ())  # what follows from a row's sums serves all its elements
+        return sum(_SLOW_CALLS.get(n.op, 1) for n in calls if not (by_row and by_row.issuperset(n.free_axes)))
 
     @cached_property
     def memory_bytes(self) -> int:

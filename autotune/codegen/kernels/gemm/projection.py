@@ -73,7 +73,7 @@ def in_stages(task: Task, layer: Contraction) -> tuple[Contraction, tuple[Tensor
 
 def _gated(task: Task, layer: Contraction) -> Contraction:
     """The halves' columns take turns, so that whoever holds a gate holds what it scales."""
-    (wide, *others), (column,), half, pair = layer.outputs, layer.b.axes, Axis(2, "half"), list[Any]()
+    wide, (column,), half, pair = layer.output, layer.b.axes, Axis(2, "half"), list[Any]()
 
     def element(at: Expr) -> Expr:
         assert wide.body is not None
@@ -82,13 +82,10 @@ def _gated(task: Task, layer: Contraction) -> Contraction:
 
     output = projection.gated(task.values, wide, element)
     own = output.axes[1]
-    others = [
-        replace(each, axes=output.axes, body=substitute(each.body, {column: own})) for each in others if each.body
-    ]
     moved: Callable[[Expr], Any] = partial(substitute, values={column: own + half * task.n})
     b = replace(layer.b, access=moved(layer.b.access), axes=(own, half))
     b = replace(b, factors=tuple(map(moved, b.factors))) if isinstance(b, Coded) else b
-    return replace(layer, outputs=(output, *others), sum=moved(layer.sum), b=b, pair=tuple(pair))
+    return replace(layer, outputs=(output,), sum=moved(layer.sum), b=b, pair=tuple(pair))
 
 
 def _with_gain(task: Task, layer: Contraction) -> Contraction:
@@ -129,7 +126,7 @@ def _folded(task: Task, layer: Contraction) -> Contraction:
     factor = call("rsqrt", call("maximum", variance, mean * mean * _LEAST_VARIANCE) + task.eps)
     value = (layer.sum - mean * sums[axes[1]]) * (factor * largest[0]) + shifts[axes[1]]
     layer = with_sum(layer, value, largest, folded, sums, shifts)
-    # Over the first output's axes, so that whoever has its first two columns writes them.
-    both = call("where", axes[1] < 1, mean, factor)
-    moments = (replace(each, axes=axes, body=both) for each in task.definition.outputs[1:])
-    return replace(layer, outputs=(layer.output, *moments), row_sums=tuple(reductions(factor)))
+    at = Axis(2, "moment")
+    both = call("where", at < 1, mean, factor)
+    moments = tuple(replace(each, axes=(axes[0], at), body=both) for each in task.definition.outputs[1:])
+    return replace(layer, row_sums=tuple(reductions(factor)), row_outputs=moments)

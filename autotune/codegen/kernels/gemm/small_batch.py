@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
-from autotune.codegen.kernels.gemm.epilogue import Epilogue
+from autotune.codegen.kernels.gemm.epilogue import Epilogue, Known
 from autotune.codegen.kernels.gemm.problem import Contraction
 from autotune.codegen.long_sums import summing_loop
 from autotune.codegen.lowering import Lowering, Point, lane_index, locate
@@ -174,5 +174,8 @@ class SmallBatch:
             row, column = slot * p.fold // width, slot * p.fold % width
             first = row * pitch + (column // self.columns * own + column % self.columns).recombined()
             sums = ir.join([reduction.total(first.recombined() + half) for half in range(p.fold)])
-            row_sums = [reduction.total(row * pitch + j) for j in range(self.columns, own)]
-            epilogue.finish_one(tile.row * self.rows + row, tile.column * width + column, sums, *row_sums)
+            row_sums: Known = {
+                node: reduction.total(row * pitch + j) for j, node in enumerate(p.row_sums, self.columns)
+            }
+            epilogue.finish_one(tile.row * self.rows + row, tile.column * width + column, sums, row_sums)
+            epilogue.finish_row(tile.row * self.rows + row, tile.column * width + column, row_sums)

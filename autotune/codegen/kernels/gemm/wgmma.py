@@ -11,6 +11,7 @@ from autotune.codegen.kernels.gemm.wgmma_shape import WgmmaShape, output_view
 from autotune.codegen.profile import Profile, register_limit, require
 from autotune.codegen.tiles import tma
 from autotune.codegen.tiles.operand import Operand
+from autotune.codegen.tiles.row_sums import ROW_SUM_REGISTERS
 from autotune.codegen.tiles.specialized import GROUP, lent_registers
 from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import SIZES
@@ -42,7 +43,8 @@ class Wgmma(WgmmaShape):
     @property
     def needed_registers(self) -> int:
         """By a consumer."""
-        return _OTHER_REGISTERS + self.group_rows * self.tile_n // GROUP * (2 if self.chain else 1)
+        others = _OTHER_REGISTERS + ROW_SUM_REGISTERS * bool(self.problem.row_sums)
+        return others + self.group_rows * self.tile_n // GROUP * (2 if self.chain else 1)
 
     @property
     def registers(self) -> int:
@@ -75,6 +77,7 @@ class Wgmma(WgmmaShape):
             require(self.patches and self.problem.taps % self.boxes == 0, "a step would span two patches")
             require(self.steps % self.steps_per_patch == 0, "a split would start within a patch")
             require(self.pair_n == 1 and self.row_pitch == self.tile_m <= self.extents.m, "patches are fetched whole")
+        require(self.splits == 1 or not p.row_sums, "a split with only part of a row's sums")
         if self.takes_turns:
             require(self.persistent and self.groups > 1 and not self.chain, "a turn is one product of several tiles")
         if self.keeps_b:
@@ -88,6 +91,8 @@ class Wgmma(WgmmaShape):
         instruction = self._instruction_cycles()
         epilogue = outputs / self.splits * p.epilogue_instructions / 128
         product = boxes * self.swizzle / 32 * self.tile_m / 64 * instruction + self.steps * 30
+        summing = boxes * self.box_k * self.tile_m * p.row_sum_instructions / 128  # mostly in the product's shadow
+        product = max(product, summing) + summing / 4
         math = product + outputs / 64 + 1.5 * epilogue
         a_bytes, b_bytes = self._load_costs()
         prefetched = 0.6 * max(0, (a_bytes + b_bytes) * min(1, self.prefetch / self.steps) - _FREE_PREFETCH_BYTES)

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
-from autotune.codegen.kernels.gemm.epilogue import Epilogue
+from autotune.codegen.kernels.gemm.epilogue import Epilogue, Known
 from autotune.codegen.kernels.gemm.patches import SQUARE, as_squares, pixel_of
 from autotune.codegen.kernels.gemm.wgmma_shape import WgmmaShape, output_view
 from autotune.codegen.lowering import Lowering, spread
+from autotune.codegen.tiles import wgmma
 from autotune.codegen.tiles.cluster_reduce import await_reads, sum_across_cluster
-from autotune.codegen.tiles.registers import RegisterTile
+from autotune.codegen.tiles.registers import Fragment, RegisterTile
+from autotune.codegen.tiles.row_sums import RowSums
 from autotune.codegen.tiles.scheduler import Tile
 from autotune.codegen.tiles.specialized import GROUP, Barriers, Warps
 from autotune.codegen.tiles.swizzled import SwizzledTile
@@ -85,6 +87,10 @@ class GroupEpilogue(Epilogue):
         for read, values in zip(s.reads.by_column, self._held, strict=True):
             for turn, column in self._own_columns():
                 b.assign(values[turn], Lowering(b).read(read, self.point(self._row, self._column + column)))
+        self._by_row = {read: b.registers("by_row", ir.Type("float32"), s.group_rows // 32) for read in s.reads.by_row}
+        for read, values in self._by_row.items():
+            for i, row in wgmma.own_rows(b, s.group_rows):
+                b.assign(values[i], Lowering(b).read(read, self.point(self._row + row, self._column), "float32"))
         if staging.streamed:
             with b.when(warps.is_leader):
                 if s.persistent:
@@ -92,7 +98,7 @@ class GroupEpilogue(Epilogue):
                 nbytes = s.used_rows * staging.width * SIZES[s.output.dtype]
                 staging.copy("load", group, tile, staging.arrived.expect(group, nbytes))
 
-    def finish_tile(self, result: RegisterTile, earlier_tiles: Index) -> None:
+    def finish_tile(self, result: RegisterTile, earlier_tiles: Index, row_sums: RowSums | None = None) -> None:
         b, s, staging, group, warps = self._b, self._s, self._staging, self._group, self._staging.warps
         if s.persistent and self._held and not s.is_staged:
             warps.sync(group)  # the last tile's values may still be in use
@@ -112,9 +118,16 @@ class GroupEpilogue(Epilogue):
             warps.sync(group)
         if staging.streamed:
             staging.arrived.wait(group, earlier_tiles)
-        self.finish(
-            result.moved(self._row, self._column * s.problem.fold).by_columns, s.output.body is not s.problem.sum
-        )
+
+        def known(fragment: Fragment) -> Known:
+            held: dict[Expr, ir.Value] = {read: values[fragment.own_row] for read, values in self._by_row.items()}
+            return held | (row_sums.of(fragment) if row_sums else {})
+
+        result = result.moved(self._row, self._column * s.problem.fold)
+        self.finish(result.by_columns, s.output.body is not s.problem.sum, known)
+        for i in b.unrolled("i", result.count(0)) if s.problem.row_outputs else ():
+            first = result.fragment(i, as_index(0))
+            self.finish_row(first.row, first.column, known(first))
         if s.tma_store:
             with warps.storing(group):
                 staging.copy("store", group, self._tile)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
@@ -11,6 +12,7 @@ from autotune.codegen.kernels.gemm.wgmma_shape import WgmmaShape
 from autotune.codegen.long_sums import summing_loop
 from autotune.codegen.tiles import wgmma
 from autotune.codegen.tiles.registers import RegisterTile
+from autotune.codegen.tiles.row_sums import RowSums
 from autotune.codegen.tiles.scheduler import ClusterScheduler, Tile
 from autotune.codegen.tiles.specialized import Ring, Slot, Warps
 from autotune.spec.index import Index, as_index, below, minimum
@@ -74,21 +76,28 @@ class WgmmaKernel:
         takers = s.groups // s.tile_groups
         for done, tile in self._scheduler.tiles(group % takers, takers):
             epilogue = GroupEpilogue(b, s, self._staging, group, tile)
+            sums = (
+                RowSums(b, s.problem.row_sums, s.group_rows // 32, partial(wgmma.own_rows, b, s.group_rows))
+                if s.problem.row_sums
+                else None
+            )
             if 0 < s.chain < s.steps:
                 result = self._zeros("totals")
                 with summing_loop(b, "chain", (self._steps + s.chain - 1) // s.chain, 1, result.memory) as chain:
                     first = chain * s.chain
-                    result.add(self._multiply(group, done, first, minimum(self._steps - first, s.chain)))
+                    result.add(self._multiply(group, done, first, minimum(self._steps - first, s.chain), sums))
             else:
-                result = self._multiply(group, done, as_index(0), self._steps)
+                result = self._multiply(group, done, as_index(0), self._steps, sums)
             if s.persistent:
                 self._ring.release(done * s.steps + s.steps - 1)
             b.release_next_kernel("end")
-            epilogue.finish_tile(result, done // takers)
+            if sums:
+                sums.meet()
+            epilogue.finish_tile(result, done // takers, sums)
         with self._warps.leaving():
             self._staging.drain()
 
-    def _multiply(self, group: Index, done: Index, first: Index, steps: Index) -> RegisterTile:
+    def _multiply(self, group: Index, done: Index, first: Index, steps: Index, sums: RowSums | None) -> RegisterTile:
         b, s, ring, (left, right) = self._b, self._s, self._ring, self._operands
         accumulators = self._zeros("acc")
         if steps.terms:  # zeros that were set on a path around the loop would make ptxas wait for each instruction
@@ -99,6 +108,8 @@ class WgmmaKernel:
             step = Step(first + number, slot)
             ring.await_full(step.slot)
             left.multiply(accumulators, step, s.first_row(group), right)
+            if sums:
+                left.add_rows(sums, step, s.first_row(group))
             if self._reuses_stages and s.steps > 1:
                 wgmma.await_previous(b)
                 with b.when(below(0, step.number)):

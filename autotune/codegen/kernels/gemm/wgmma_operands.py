@@ -10,6 +10,7 @@ from autotune.codegen.kernels.gemm.patches import SQUARE, Patches
 from autotune.codegen.kernels.gemm.wgmma_shape import WgmmaShape
 from autotune.codegen.tiles import tma, wgmma
 from autotune.codegen.tiles.registers import RegisterTile
+from autotune.codegen.tiles.row_sums import RowSums
 from autotune.codegen.tiles.scheduler import Tile
 from autotune.codegen.tiles.specialized import Slot
 from autotune.codegen.tiles.swizzled import Lines, SwizzledTile
@@ -45,6 +46,12 @@ class Streamed:
         """Starts a step's products, as the left operand."""
         s, columns = self._s, partial(right.lines, step)
         wgmma.start(accumulators, s.boxes, s.swizzle, lambda box, row: self.lines(step, box, first_row + row), columns)
+
+    def add_rows(self, sums: RowSums, step: Step, first_row: Index) -> None:
+        """Of a step's boxes, as the left operand."""
+        for box in self._b.unrolled("box", self._s.boxes):
+            offset = partial(self._tile.offset, step.slot.stage * self._s.boxes + box)
+            sums.add(self._tile.memory, self._s.box_k, first_row, offset)
 
     def fetch(self, tile: Tile, step: Step, box: Index, at: tuple[Index, Index], full: ir.Pointer | None) -> None:
         """`at` is the box's channel and tap. With no barrier to complete, it only goes as far as L2."""

@@ -32,6 +32,7 @@ def output_view(problem: Contraction, read: Access | None = None) -> tma.View | 
 class EpilogueReads(NamedTuple):
     streamed: Access | None  # shaped like the output, so TMA can bring it to where the output is staged
     by_column: tuple[Access, ...]
+    by_row: tuple[Access, ...]
 
 
 @lru_cache(maxsize=256)
@@ -39,8 +40,9 @@ def _epilogue_reads(problem: Contraction) -> EpilogueReads:
     output, reads = problem.output, [read for read in problem.epilogue_reads if read.tensor.dtype in _STAGED]
     alike = (read for read in reads if read.indices == output.axes and read.tensor.dtype == output.dtype)
     streamed = next((read for read in alike if read.tensor.shape == output.shape), None)
-    floats = (read for read in reads if read.tensor.dtype in FLOATS and read.free_axes)
-    return EpilogueReads(streamed, tuple(read for read in floats if not set(read.free_axes) & set(problem.a.axes)))
+    floats, rows = [read for read in reads if read.tensor.dtype in FLOATS and read.free_axes], set(problem.a.axes)
+    by_row = (read for read in floats if rows.issuperset(read.free_axes) and not problem.is_swapped)
+    return EpilogueReads(streamed, tuple(read for read in floats if rows.isdisjoint(read.free_axes)), tuple(by_row))
 
 
 class SharedLayout(NamedTuple):

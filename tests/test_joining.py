@@ -204,6 +204,20 @@ def test_the_workload_is_what_its_keys_say():
             Task.parse(f"dense:m=1,n=1,k=1,{keys}")
 
 
+@pytest.mark.parametrize(("means", "largest_gain"), [([0, 40, 0, 3], 1), ([0, 0, 0, 0], 1000)])
+def test_a_folded_norm_holds_with_large_means_or_gains(means, largest_gain):
+    x = (normal(4, 256) * np.c_[[1, 1, 1e-3, 0]] + np.c_[means]).astype(np.float16)
+    w, gain, shift = (normal(*shape, dtype="float16", seed=at) for at, shape in enumerate([(8, 256), (256,), (256,)]))
+    w[0, 0], gain[0] = 100, largest_gain  # at 1000, their product is no float16
+    x[:, 0] = means
+    centred = x - x.astype(float).mean(1, keepdims=True)
+    want = (centred / np.sqrt((centred**2).mean(1, keepdims=True) + 1e-5) * gain + shift) @ w.T.astype(float)
+    workload = "dense:m=4,n=8,k=256,dtype=float16,weight=constant,norm=layer,gain=constant"
+    assert space_of(workload, cpu_info()).default.schedule.name == "dense.small_batch"
+    for got, own in zip(autotune.build(workload, CPU)(x, w, gain, shift), want, strict=True):
+        assert_right(got, own, "float16")
+
+
 def test_frozen_layers_are_joined_in_place_unless_a_log_has_only_the_parts(tmp_path, monkeypatch):
     torch = pytest.importorskip("torch")
 

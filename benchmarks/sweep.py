@@ -136,12 +136,13 @@ def make_case(number: int, device: DeviceInfo, options: argparse.Namespace) -> C
     dtype = task.values.get("precision") or task.definition.output.dtype
     case = Case(str(task), "typed" if kind == "typed" else "bytes" if task.op == "contiguous" else dtype, device)
     try:
-        space = Space(within_ranges(task, rng) if options.ranges else task, device)
+        space = Space(within_ranges(task, rng) if options.ranges else task, device, options.schedule or ())
         case.workload = space.task.title
         if kind == "spelled":  # its unfused sketches are many, and hold nothing that other kinds lack
             sound = [each for each in space.schedules if each.may_be_default]
             space.schedules = rng.sample(sound, min(len(sound), LEAST_CONFIGS))
-        for origin, candidate in {c.key: (o, c) for o, c in [*candidates(space, rng)][::-1]}.values():
+        drawn = [*candidates(space, rng)] if not options.schedule or space.sample(rng, 1, 500) else []
+        for origin, candidate in {c.key: (o, c) for o, c in drawn[::-1]}.values():
             case.pairs.append(pair := Pair(origin, candidate.schedule.name, candidate.knobs))
             pair.program = candidate.plan.program().at(space.task.point or {})
             if options.target in CARDS:
@@ -243,6 +244,7 @@ def main() -> int:
     parser.add_argument("--as-gpu", action="store_true", help="give an OpenCL device the kernels of smaller GPUs")
     parser.add_argument("--ranges", action="store_true", help="run kernels that take the sizes at run time")
     parser.add_argument("--kind", action="append", choices=WEIGHTS, help="draw only these workloads")
+    parser.add_argument("--schedule", action="append", help="draw only these schedules, named as for tuning")
     parser.add_argument("--emulate", action="store_true", help="run the kernels of a TARGET such as sm_90 on the CPU")
     options, tally, start = parser.parse_args(), Tally(), time.monotonic()
     if options.emulate:

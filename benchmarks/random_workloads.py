@@ -92,8 +92,25 @@ class _Draw:
         unit = self._one_of(1, 8, 8)  # wgmma takes only ends that are multiples of 8
         k, n = (unit * self._rng.randint(1, 256 // unit) for _ in range(2))
         sizes = f"m={self._size(300, 20000)},k={k},hidden={self._size(300, 1100)},n={n}"
+        return f"net.mlp:{sizes},{self._formulas()},{self._dtype()}"
+
+    def _formulas(self) -> str:
         inner = self._one_of("a", "a/relu", "a/b/add/gelu", "a/b/add/sigmoid")
-        return f"net.mlp:{sizes},inner={inner},epilogue={self._one_of('a', 'a/b/add/c/add', 'a/silu')},{self._dtype()}"
+        return f"inner={inner},epilogue={self._one_of('a', 'a/b/add/c/add', 'a/silu')}"
+
+    def _conv_pair(self, ci: int, hidden: int, co: int, groups: int, dtype: str) -> str:
+        channels = f"ci={ci * groups},hidden={hidden * groups},co={co},groups={groups}"
+        return f"net.conv_pair:{self._image()},{channels},{self._window()},{self._formulas()},{dtype}"
+
+    def separable(self) -> str:
+        ci, hidden = self._one_of(*[(1, 1)] * 6, (1, 2), (1, 3), (4, 4), (3, 8))
+        return self._conv_pair(ci, hidden, self._size(150, 400), max(2, self._size(200, 500) // hidden), self._dtype())
+
+    def bottleneck(self) -> str:
+        unit = self._one_of(1, *[8] * 7)  # wgmma takes only multiples of 8
+        ci, hidden = (unit * self._size(most // unit) for most in (160, 256))
+        dtype = self._one_of("float16", "float16", "bfloat16", "float32" if unit == 1 else "float16")
+        return self._conv_pair(ci, hidden, self._size(600), 1, f"dtype={dtype}")
 
     def batch_matmul(self) -> str:
         sizes = f"b={self._size(12, 40)},m={self._size(150, 500)},n={self._size(150, 500)},k={self._size(300, 500)}"
@@ -253,7 +270,7 @@ class _Draw:
 # How often each kind is drawn.
 KINDS = {"dense": 10, "batch_matmul": 4, "conv2d": 12, "grouped": 3, "depthwise": 3, "contiguous": 3, "einsum": 4}
 KINDS |= {"elementwise": 2, "pool": 2, "reduce": 3, "concat": 1, "pad": 1, "resize": 1, "attention": 8, "spelled": 4}
-KINDS |= {"transposed": 4, "quantized": 12, "projection": 3, "mlp": 3}
+KINDS |= {"transposed": 4, "quantized": 12, "projection": 3, "mlp": 3, "separable": 3, "bottleneck": 3}
 
 
 def _is_sound(task: Task) -> bool:

@@ -2,14 +2,15 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
 
+from autotune.codegen.kernels.gemm.packing import with_turned_weights
 from autotune.codegen.kernels.gemm.problem import Contraction
 from autotune.codegen.kernels.gemm.quantized import as_stored, with_float_input
 from autotune.codegen.kernels.map import Map, plain_map
 from autotune.codegen.plan import Stage
-from autotune.language.expr import Axis, Expr, Tensor, compute, substitute, total
+from autotune.language.expr import Tensor
+from autotune.operators.conv2d import has_narrow_groups
 from autotune.operators.quantization import EIGHT_BITS
 from autotune.operators.task import Task
 from autotune.schedule.cores.common import VECTORS, Setting, block_sizes
@@ -31,17 +32,8 @@ def _with_channels_last(task: Task, is_cpu: bool) -> tuple[list[Tensor], Tensor]
         problem = as_stored(task)
     else:
         problem, dtype = with_float_input(problem, dtype), "float32" if is_cpu or task.weight_dtype else dtype
-    output, w, window = problem.output, problem.b.tensor, problem.sum.axes
-
-    def weight(*axes: Axis) -> Expr:
-        at = axes[3:] + axes[:3]
-        return w[at] if w.body is None else substitute(w.body, dict(zip(w.axes, at, strict=True)))
-
-    permuted = compute("w_turned", w.shape[2:] + w.shape[:2], dtype, weight)
-    assert output.body is not None
-    product = total(problem.a.access * permuted[window + output.axes[-2:]], *window)
-    first = [*(each for each, _ in problem.packed), permuted]
-    return first, replace(output, body=substitute(output.body, {problem.sum: product}))
+    permuted, output = with_turned_weights(problem, dtype)
+    return [*(each for each, _ in problem.packed), permuted], output
 
 
 def _stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:
@@ -76,7 +68,7 @@ def _suggest(task: Task, device: DeviceInfo) -> Iterator[Config]:
 
 
 def _applies(task: Task, device: DeviceInfo) -> bool:
-    return task.groups > 1 and task.ci // task.groups <= 16
+    return has_narrow_groups(task.values)
 
 
 SCHEDULES = [Schedule("conv2d_depthwise.window", "conv2d", _applies, _stages, _suggest)]

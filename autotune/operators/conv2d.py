@@ -1,9 +1,10 @@
 """The conv2d operator, in NHWC."""
 
 from collections.abc import Callable
+from functools import partial
 
 from autotune.language.definition import Definition
-from autotune.language.expr import Axis, Reduce, Tensor, total
+from autotune.language.expr import Axis, Expr, Reduce, Tensor, total
 from autotune.operators import keys, products, quantization
 from autotune.operators.keys import Key, Operator, Values
 from autotune.spec.integers import ceil_div
@@ -41,6 +42,11 @@ def output_size(values: Values) -> tuple[int, ...]:
     )
 
 
+def has_narrow_groups(values: Values) -> bool:
+    """Too narrow for a matrix product."""
+    return bool(values["groups"] > 1 and values["ci"] // values["groups"] <= 16)
+
+
 def _normalize(values: Values) -> None:
     quantization.normalize(values, 0, may_group=False)
     normalize_channels(values)
@@ -49,7 +55,11 @@ def _normalize(values: Values) -> None:
 
 def normalize_channels(values: Values) -> None:
     products.normalize(values)
-    for channels in ("ci", "co"):
+    check_groups(values, "ci", "co")
+
+
+def check_groups(values: Values, *names: str) -> None:
+    for channels in names:
         if values[channels] % values["groups"]:
             raise ValueError(f"{channels}={values[channels]} is not a multiple of groups={values['groups']}")
 
@@ -72,17 +82,21 @@ def normalize_window(values: Values, size_of: Callable[[Values], tuple[int, ...]
         raise ValueError(f"the kernel spans {span}, more than the {image} input with its padding")
 
 
-def _define(values: Values) -> Definition:
-    ci, groups = values["ci"], values["groups"]
+def window_at(values: Values, row: Axis, column: Axis) -> tuple[tuple[Axis, Axis], tuple[Expr, Expr]]:
+    """The axes of an output pixel's taps, and the pixel that they read."""
     kernel, stride, dilation, pad = (values[key] for key in ("kernel", "stride", "dilation", "pad"))
+    r, s = Axis(kernel[0], "tap_y"), Axis(kernel[1], "tap_x")
+    return (r, s), (row * stride[0] + r * dilation[0] - pad[0], column * stride[1] + s * dilation[1] - pad[1])
 
-    def product(x: Tensor, w: Tensor, image: Axis, row: Axis, column: Axis, group: Axis, channel: Axis) -> Reduce:
-        r, s, c = Axis(kernel[0], "tap_y"), Axis(kernel[1], "tap_x"), Axis(ci // groups, "channel")
-        from_row = row * stride[0] + r * dilation[0] - pad[0]
-        from_column = column * stride[1] + s * dilation[1] - pad[1]
-        return total(x[image, from_row, from_column, group, c] * w[group, channel, r, s, c], r, s, c)
 
-    return define_convolution(values, output_size(values), product)
+def window_sum(values: Values, x: Tensor, w: Tensor, *axes: Axis) -> Reduce:
+    image, row, column, group, channel = axes
+    (taps, source), c = window_at(values, row, column), Axis(w.shape[-1], "channel")
+    return total(x[image, *source, group, c] * w[group, channel, *taps, c], *taps, c)
+
+
+def _define(values: Values) -> Definition:
+    return define_convolution(values, output_size(values), partial(window_sum, values))
 
 
 def define_convolution(values: Values, size: tuple[int, ...], product: Callable[..., Reduce]) -> Definition:

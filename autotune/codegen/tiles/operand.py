@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 from autotune.codegen import ir
 from autotune.codegen.lowering import Lowering, Point, spread
@@ -17,6 +18,8 @@ from autotune.spec.sizes import factor_of
 @dataclass(frozen=True, eq=False)
 class Operand:
     """The access holds the address and the validity. A value transform is done by packing."""
+
+    is_stored: ClassVar[bool] = True  # in memory, so that it can be copied
 
     access: Access
     batch_axes: tuple[Axis, ...]
@@ -52,7 +55,7 @@ class Operand:
     @cached_property
     def is_padded(self) -> bool:
         forms = linear_indices(self.access)
-        return forms is not None and not stays_inside(forms, self.tensor.shape)
+        return forms is not None and not stays_inside(forms, self.access.tensor.shape)
 
     @cached_property
     def run(self) -> int:
@@ -61,10 +64,10 @@ class Operand:
         if self.panel or forms is None:
             return power_of_two_in(self.panel or 1, 16)
         inner = next((axis for axis in reversed(self.k_axes) if axis.extent > 1), None)
-        where = address(forms, self.tensor.strides)
+        where = address(forms, self.access.tensor.strides)
         if inner is None or where.steps[inner] != 1:
             return 1
-        for form, extent in zip(forms, self.tensor.shape, strict=True):
+        for form, extent in zip(forms, self.access.tensor.shape, strict=True):
             if inner in form.steps and not stays_inside([form], (extent,)):
                 return 1
         others = (step for axis, step in where.steps.items() if axis is not inner and axis.extent > 1)

@@ -48,7 +48,8 @@ class PaddedLayout(NamedTuple):
     def is_async(self) -> bool:
         """`cp.async` cannot convert, and moves at least four bytes."""
         lanes = 1 if self.is_transposed else self._widest
-        return self.prefer_async and self.dtype == self.operand.tensor.dtype and lanes * self.operand.size >= 4
+        is_copy = self.operand.is_stored and self.dtype == self.operand.tensor.dtype
+        return self.prefer_async and is_copy and lanes * self.operand.size >= 4
 
     @property
     def lanes(self) -> int:
@@ -109,13 +110,15 @@ class PaddedTile:
                 b.emit(copy(target, b.memory(access.tensor).pointer(offset), valid & exists))
 
     def finish(self, stage: Index) -> None:
-        if not self._held:
-            return
+        if self._held:
+            for turn, line, k in self._vectors():
+                self._put(stage, line, k, self._held[turn])
+
+    def _put(self, stage: Index, line: Index, k: Index, value: ir.Value) -> None:
         b, layout = self._b, self.layout
-        for turn, line, k in self._vectors():
-            value, offset = b.let("fetched", ir.cast(self._held[turn], layout.dtype)), layout.offset(stage, line, k)
-            if layout.is_transposed:
-                for i in range(layout.lanes):
-                    b.assign(self.memory[offset + i * layout.pitch], ir.lane(value, i))
-            else:
-                b.store(self.memory, offset, value)
+        value, offset = b.let("fetched", ir.cast(value, layout.dtype)), layout.offset(stage, line, k)
+        if layout.is_transposed:
+            for i in range(value.type.lanes):
+                b.assign(self.memory[offset + i * layout.pitch], ir.lane(value, i))
+        else:
+            b.store(self.memory, offset, value)

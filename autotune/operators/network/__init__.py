@@ -1,9 +1,10 @@
-"""What networks hold besides products. The sketch rules schedule them, and two also have a template.
+"""What networks hold besides products. The sketch rules schedule them, and some also have a template.
 
 Their names start with `net.`, so that users can give their own workloads names such as softmax or pad.
 """
 
 from autotune.operators.network.compute import COMPUTE
+from autotune.operators.network.conv_pair import CONV_PAIR
 from autotune.operators.network.elementwise import ELEMENTWISE
 from autotune.operators.network.mlp import MLP
 from autotune.operators.network.pool import POOL
@@ -11,4 +12,4 @@ from autotune.operators.network.rearrange import CONCAT, PAD
 from autotune.operators.network.reduce import REDUCE
 from autotune.operators.network.resize import RESIZE
 
-NETWORK_OPERATORS = (ELEMENTWISE, POOL, CONCAT, PAD, REDUCE, RESIZE, COMPUTE, MLP)
+NETWORK_OPERATORS = (ELEMENTWISE, POOL, CONCAT, PAD, REDUCE, RESIZE, COMPUTE, MLP, CONV_PAIR)

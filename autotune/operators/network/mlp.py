@@ -9,8 +9,14 @@ from autotune.language.expr import Axis, Expr, compute, tensor, total
 from autotune.operators import formula, keys
 from autotune.operators.keys import Operator, Values
 
+FORMULA_KEYS = {"inner": formula.key("a"), "epilogue": formula.key("a")}
 
-def _normalize(values: Values) -> None:
+
+def formulas_of(values: Values) -> tuple[Expr, Expr]:
+    return formula.parse(values["inner"]), formula.parse(values["epilogue"])
+
+
+def check_formulas(values: Values) -> None:
     for key, others, named in (("inner", {B}, "its bias b"), ("epilogue", {B, C}, "the bias b and the residual c")):
         if not formula.reads_product(formula.parse(values[key]), *others):
             raise ValueError(f"{key} reads the product a, and may also read {named}")
@@ -18,7 +24,7 @@ def _normalize(values: Values) -> None:
 
 def _define(values: Values) -> Definition:
     m, k, width, n, dtype = (values[key] for key in ("m", "k", "hidden", "n", "dtype"))
-    inner, epilogue = formula.parse(values["inner"]), formula.parse(values["epilogue"])
+    inner, epilogue = formulas_of(values)
     x = tensor("x", (m, k), dtype)
     first, second = tensor("first", (width, k), dtype, True), tensor("second", (width, n), dtype, True)
     first_bias = tensor("first_bias", (width,), dtype) if B in inner.walk() else None
@@ -43,6 +49,5 @@ def _define(values: Values) -> Definition:
     return Definition(inputs, (compute("out", (m, n), dtype, element),), None, {}, scales)
 
 
-_KEYS = {name: keys.integer() for name in ("m", "k", "hidden", "n")} | keys.DTYPE
-_KEYS |= {"inner": formula.key("a"), "epilogue": formula.key("a")}
-MLP = Operator("net.mlp", _KEYS, _normalize, _define, varying=("m",))
+_KEYS = {name: keys.integer() for name in ("m", "k", "hidden", "n")} | keys.DTYPE | FORMULA_KEYS
+MLP = Operator("net.mlp", _KEYS, check_formulas, _define, varying=("m",))

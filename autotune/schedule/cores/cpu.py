@@ -23,14 +23,18 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
     is_free = rows * row_tiles > 2 if stored else not problem.b.tensor.is_constant
     pack_b = knobs.choice("pack_b", (True, False) if is_free else (True,))  # else each work-item does, or decodes
     panels = ceil_div(problem.n, vector * vectors)
-    column_tiles = knobs.choice("column_tiles", covering((1, 2, 4, 8), panels if pack_b else 1))
+    # Each share of the columns computes such an operand anew.
+    shares = covering((1, 2, 4, 8), panels if pack_b else 1)
+    widths = shares if problem.a.is_stored else list(dict.fromkeys(ceil_div(panels, share) for share in shares))
+    column_tiles = knobs.choice("column_tiles", widths)
     unroll = per_word(stored.dtype) if stored else knobs.choice("unroll", (1, 2, 4))
     band = ceil_div(problem.m, rows * row_tiles) if knobs.choice("order", ("across", "down")) == "down" else 1
 
     problem = in_code_panels(problem, stored, vector) if stored else problem
-    if knobs.choice("pack_a", (False, True) if len(problem.a.k_axes) == 1 and rows > 1 else (False,)):
+    is_matrix = problem.a.is_stored and len(problem.a.k_axes) == 1
+    if knobs.choice("pack_a", (False, True) if is_matrix and rows > 1 else (False,)):
         problem = in_panels(problem, "a", rows, "float32")
-    elif problem.a.is_padded or problem.a.tensor.dtype != "float32":
+    elif problem.a.is_stored and (problem.a.is_padded or problem.a.tensor.dtype != "float32"):
         problem = with_border(problem, "float32")
     if pack_b and not stored:
         problem = in_panels(problem, "b", vector * vectors, "float32")

@@ -18,7 +18,7 @@ _TILES = (16, 32, 64, 96, 128, 256)
 def _stages(stage: type[Mma], setting: Setting, knobs: Knobs) -> list[Stage]:
     problem, steps = setting.problem, (64, 128, 256)  # in bytes of a
     if not isinstance(problem.b, Coded):
-        problem = common.choose_k_layout(problem, knobs, lambda _: True)
+        problem = common.choose_k_layout(problem, knobs, lambda _: True) if problem.a.is_stored else problem
     elif problem.b.suits_tensor_cores and (problem.a.run >= 8 or not problem.a.is_padded):
         # Otherwise the steps would be too long for a's narrow loads, and b is decoded on its way to shared memory.
         stage, steps = DecodingMma, (128, 256, 512)
@@ -28,7 +28,8 @@ def _stages(stage: type[Mma], setting: Setting, knobs: Knobs) -> list[Stage]:
     warp_m = knobs.choice("warp_m", [m for m in (16, 32, 48, 64) if tile_m % m == 0 and tile_m // m <= 8])
     widths = [n for n in (16, 32, 48, 64) if tile_n % n == 0 and tile_m // warp_m * tile_n // n <= 16]
     warp_n = knobs.choice("warp_n", widths)
-    is_async = stage is DecodingMma or min(problem.a.run, problem.b.run) * problem.a.size >= 4
+    run = min(side.run for side in (problem.a, problem.b) if side.is_stored)
+    is_async = stage is DecodingMma or run * problem.a.size >= 4
     stages = knobs.choice("stages", (2, 3, 4, 5, 6) if is_async else (2,))
     splits = common.choose_splits(setting, knobs, setting.tiles(tile_m, tile_n), ceil_div(problem.k, tile_k))
     shape = (tile_m, tile_n, tile_k, stages, is_async, splits, common.choose_band(setting, knobs, tile_m, tile_n))

@@ -27,14 +27,15 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
     splits = choose_splits(setting, knobs, setting.tiles(tile_m, tile_n), ceil_div(problem.k, tile_k))
     band = choose_band(setting, knobs, tile_m, tile_n)
 
-    if knobs.choice("pack_a", (False, True) if len(problem.a.k_axes) == 1 and problem.n > 4 * tile_n else (False,)):
+    is_matrix = problem.a.is_stored and len(problem.a.k_axes) == 1
+    if knobs.choice("pack_a", (False, True) if is_matrix and problem.n > 4 * tile_n else (False,)):
         problem = in_panels(problem, "a", tile_m, dtype)
     may_pack = not setting.stored and (problem.b.tensor.is_constant or problem.m > 4 * tile_m)
     if knobs.choice("pack_b", (False, True) if may_pack else (False,)):
         problem = in_panels(problem, "b", tile_n, dtype)
     could_copy = device.has_mma and dtype in (problem.a.tensor.dtype, problem.b.tensor.dtype)
     is_async = knobs.choice("loader", ("registers", "async") if could_copy else ("registers",)) == "async"
-    stages = knobs.choice("stages", (2, 3, 4) if is_async else (1, 2))
+    stages = knobs.choice("stages", (2, 3, 4) if is_async else (1, 2) if problem.a.is_stored else (2,))
     shape = (tile_m, tile_n, tile_k, stages, is_async, splits, band, thread_m, thread_n, vector, half_sums)
     return with_splits(problem, splits, device, lambda part: Simt(part, *shape))
 

@@ -15,6 +15,7 @@ from autotune.codegen.kernels.gemm.problem import Contraction
 from autotune.codegen.long_sums import summing_loop
 from autotune.codegen.profile import Profile, register_limit, require
 from autotune.codegen.tiles.codes import Coded
+from autotune.codegen.tiles.computed import Computed, ComputedTile
 from autotune.codegen.tiles.cooperative import CooperativePipeline
 from autotune.codegen.tiles.fma import FmaProduct
 from autotune.codegen.tiles.mma import MmaProduct
@@ -24,7 +25,7 @@ from autotune.language.expr import Tensor
 from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import SIZES
 from autotune.spec.index import as_index
-from autotune.spec.integers import ceil_div
+from autotune.spec.integers import ceil_div, round_up
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,16 @@ class Cooperative(ABC):
         require(not self.async_copies or device.has_mma, "cp.async needs sm_80")
         require(self.async_copies == any(tile.is_async for tile in tiles), "no operand suits cp.async")
         require(self.stages >= 2 if self.async_copies else self.stages <= 2, "stages that the loader cannot use")
-        turns = sum(tile.turns(threads) * (1 + 2 * tile.operand.is_padded) for tile in tiles)
+        loaded = [tile for tile in tiles if tile.operand.is_stored]
+        if isinstance(p.a, Computed):
+            require(self.stages >= 2, "one stage for a computed operand")
+            require(self.tile_m % p.a.lines == self.tile_k % p.a.lanes == 0, "a computed piece would span two tiles")
+            pieces = self.tile_m // p.a.lines * self.tile_k // p.a.lanes
+            cycles += round_up(pieces, threads) * p.a.lines * p.a.lanes * p.a.cycles
+            registers += p.a.registers
+        turns = sum(tile.turns(threads) * (1 + 2 * tile.operand.is_padded) for tile in loaded)
         require(turns <= 48, "too many loads a thread")
-        stores = sum(tile.turns(threads) * (tile.lanes if tile.is_transposed else 1) for tile in tiles)
+        stores = sum(tile.turns(threads) * (tile.lanes if tile.is_transposed else 1) for tile in loaded)
         outputs = self.tile_m * self.tile_n
         finishing = outputs / 12 + outputs * p.epilogue_instructions / 64 / self.splits
         stored = outputs * SIZES[p.output.dtype] * self.store_cost
@@ -91,13 +99,13 @@ class Cooperative(ABC):
             blocks=order.tiles,
             threads=threads,
             shared_bytes=self.stages * sum(tile.size * SIZES[tile.dtype] for tile in tiles),
-            registers=20 + registers + sum(tile.registers(threads) for tile in tiles),
+            registers=20 + registers + sum(tile.registers(threads) for tile in loaded),
             math_cycles=steps * (cycles + (4 * turns + 2 * stores + 10) * threads / 128) + finishing,
             cache_bytes=steps * sum(tile.lines * tile.k * tile.operand.bytes_per_element for tile in tiles) + stored,
             memory_bytes=p.memory_bytes,
             round_trips=4 + 1.5 * steps / max(1, self.stages - 1),
             useful=p.useful(order.tiles, self.tile_m, self.tile_n, steps * self.tile_k),
-            access_bytes=min(tile.lanes * tile.operand.size for tile in tiles),
+            access_bytes=min(tile.lanes * tile.operand.size for tile in loaded),
             busy_warps=6,
         )
 
@@ -117,9 +125,11 @@ class Cooperative(ABC):
             "factors": lambda step: (tile.batch, (first + step) * self.tile_k // group, column * 2),
         }
         tiles = [
-            PaddedTile(b, name, own, self.stages, origins[name]) for name, own in zip(origins, layouts, strict=False)
+            (PaddedTile if own.operand.is_stored else ComputedTile)(b, name, own, self.stages, origins[name])
+            for name, own in zip(origins, layouts, strict=False)
         ]
-        pipeline, product = CooperativePipeline(b, tiles, self.stages, steps), self.product(b, tiles)
+        in_order = tiles if p.a.is_stored else tiles[::-1]  # b is on its way while a is computed
+        pipeline, product = CooperativePipeline(b, in_order, self.stages, steps), self.product(b, tiles)
         accumulators = product.accumulators.memory
         is_float32 = accumulators.element.dtype == "float32"
         b.await_inputs()

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
-from autotune.codegen.kernels.gemm.cpu_loader import OwnPanel
+from autotune.codegen.kernels.gemm.cpu_loader import OwnPanel, OwnRows
 from autotune.codegen.kernels.gemm.epilogue import Epilogue
 from autotune.codegen.kernels.gemm.problem import Contraction
 from autotune.codegen.kernels.gemm.quantized import EXACT_TERMS
@@ -15,6 +16,7 @@ from autotune.codegen.lowering import Lowering, Point, in_vectors, lane_index, s
 from autotune.codegen.profile import Profile, require
 from autotune.codegen.tiles import atoms
 from autotune.codegen.tiles.codes import Coded
+from autotune.codegen.tiles.computed import Computed
 from autotune.codegen.tiles.fma import add_to_row
 from autotune.codegen.tiles.registers import RegisterTile
 from autotune.codegen.tiles.scheduler import Tile, TileOrder
@@ -25,7 +27,7 @@ from autotune.spec.index import Index, as_index, below, minimum
 from autotune.spec.integers import ceil_div
 from autotune.spec.sizes import highest, lowest, varies
 
-_ReadPanel = Callable[[Point, Index], ir.Value]  # (a point along k, a vector's number) -> that vector
+_Read = Callable[[Point, Index], ir.Value]  # (a point along k, a vector's or a row's number) -> its value
 
 
 @dataclass(frozen=True)
@@ -77,15 +79,20 @@ class CpuVectors:
         tiles = p.batch * ceil_div(p.m, self.rows) * ceil_div(p.n, self.vector) / self.vectors
         steps = p.k * tiles / order.tiles
         # Two multiply-adds and two loads a cycle, with a latency of four. Unevenly spaced rows each need a pointer.
-        scattered = not p.a.panel and len(p.a.axes) > 1 and p.a.axes[-1].extent % self.rows
+        scattered = p.a.is_stored and not p.a.panel and len(p.a.axes) > 1 and p.a.axes[-1].extent % self.rows
         loads = across + self.rows + (max(0, self.rows - 8) if scattered else 0)
         step = max(4, (self.rows + 3 * self._decodes) * across / 2, loads / 2) + loads / 8 + 0.5 / self.unroll
-        packing = p.k * across * (3 if p.b.panel else 8) * self._has_own_panel
+        packing: float = p.k * across * (3 if p.b.panel else 8) * self._has_own_panel
         b_bytes = p.b.bytes_per_element if self._decodes else 4
+        own_rows = 0
+        if isinstance(p.a, Computed):
+            require(self.rows * self.row_tiles % p.a.lines == 0, "a computed piece would span two work-items")
+            own_rows = self.rows * self.row_tiles * p.k
+            packing += own_rows * p.a.cycles
         return Profile(
             blocks=order.tiles,
             threads=1,
-            shared_bytes=4 * highest(p.k) * self._columns * self._has_own_panel,
+            shared_bytes=4 * (highest(p.k) * self._columns * self._has_own_panel + own_rows),
             registers=registers,
             math_cycles=steps * (step + 6 * self.rows * across / p.k) + packing + 100,
             cache_bytes=steps
@@ -105,6 +112,9 @@ class CpuVectors:
         first = tile.column * self._columns
         own = OwnPanel(b, p, tile.batch, first, self.vectors, self.vector) if self._has_own_panel else None
 
+        height, computed = self.rows * self.row_tiles, p.a if isinstance(p.a, Computed) else None
+        own_rows = computed and OwnRows(b, computed, tile.batch, tile.row * height, height, self.rows)
+
         def register_tile(row: Index, panel: Index, vectors: int) -> None:
             column = panel * self._columns
 
@@ -112,9 +122,13 @@ class CpuVectors:
                 at = point | spread(column + j * self.vector + lane_index(self.vector), p.b.axes)
                 return p.b.read(Lowering(b, self.vector), at, "float32")
 
-            self._register_tile(b, tile, row * self.rows, column, vectors, own.read if own else read_packed)
+            read_row = partial(own_rows.read, down * self.rows) if own_rows else None
+            self._register_tile(b, tile, row * self.rows, column, vectors, own.read if own else read_packed, read_row)
 
-        with b.loop("down", self.row_tiles, unroll=1) as down, b.loop("across", self.column_tiles, unroll=1) as across:
+        # Its own rows are in the cache already, so it stays on a panel for all of them.
+        loops, turn = [("down", self.row_tiles), ("across", self.column_tiles)], -1 if own_rows else 1
+        with ExitStack() as nest:
+            down, across = [nest.enter_context(b.loop(*each, unroll=1)) for each in loops[::turn]][::turn]
             row, panel = tile.row * self.row_tiles + down, tile.column * self.column_tiles + across
             with b.when(below(row, row_count)):
                 row, whole = b.index("rows", row, row_count), panel_count - (last_vectors < self.vectors)
@@ -159,12 +173,15 @@ class CpuVectors:
                 b.assign(total, ir.apply("add", total, to_whole(sums[i])))
                 b.assign(sums[i], ir.Literal(0))
 
-    def _register_tile(self, b: Builder, tile: Tile, row: Index, column: Index, vectors: int, read: _ReadPanel) -> None:
+    def _register_tile(
+        self, b: Builder, tile: Tile, row: Index, column: Index, vectors: int, read: _Read, read_row: _Read | None
+    ) -> None:
         p = self.problem
         # The last tile moves up rather than reach past the end, so no read needs a check.
         # Where there may be fewer rows than that, those past the end repeat the last one.
-        repeats = not p.a.panel and lowest(p.m) < self.rows
-        first = row if p.a.panel or repeats else b.index("first_row", minimum(row, p.m - self.rows))
+        is_filled = p.a.panel or read_row
+        repeats = not is_filled and lowest(p.m) < self.rows
+        first = row if is_filled or repeats else b.index("first_row", minimum(row, p.m - self.rows))
         atom = atoms.fma("float32", self.vector)
         own = RegisterTile.zeros(b, "acc", atom, atom.repeated(self.rows, vectors * self.vector), (first, column))
         finished = b.registers("finished", ir.Type(p.accumulator), own.memory.size * self.vector)
@@ -176,7 +193,8 @@ class CpuVectors:
                 b.assign(right[j], read(point, j))
             for i in b.unrolled("i", self.rows):
                 line = b.index("line", minimum(first + i, p.m - 1)) if repeats else first + i
-                left = Lowering(b).read(p.a.access, point | spread(line, p.a.axes), "float32")
+                at = point | spread(line, p.a.axes)
+                left = read_row(at, i) if read_row else Lowering(b).read(p.a.access, at, "float32")
                 add_to_row(own, i, left, right.__getitem__)
         epilogue = Epilogue(b, p, tile)
         with b.loop("i", self.rows, 1) as i, b.when(below(row, first + i + 1)), b.loop("j", vectors, 1) as j:

@@ -1,13 +1,21 @@
-"""How a CPU work-item brings b in by itself."""
+"""How a CPU work-item brings an operand in by itself."""
+
+from contextlib import ExitStack
 
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
 from autotune.codegen.kernels.gemm.problem import Contraction
 from autotune.codegen.lowering import Lowering, Point, lane_index, locate
+from autotune.codegen.tiles.computed import Computed
+from autotune.codegen.tiles.operand import Operand
 from autotune.codegen.tiles.vectors import PREFETCH, transposed
-from autotune.spec.index import Index, flatten, minimum
-from autotune.spec.integers import ceil_div
+from autotune.language.expr import accesses, reductions
+from autotune.language.linear import linear_indices
+from autotune.spec.index import Index, below, flatten, minimum
+from autotune.spec.integers import ceil_div, round_up
 from autotune.spec.sizes import highest, lowest
+
+_AHEAD = 2  # pieces
 
 
 class OwnPanel:
@@ -48,6 +56,43 @@ class OwnPanel:
             b.store(self._memory, (k + i) * self._width + j * lanes, line)
 
     def read(self, point: Point, j: Index) -> ir.Value:
-        axes = self._operand.k_axes
-        k = flatten([point[axis] for axis in axes], [axis.extent for axis in axes])
-        return self._b.load(self._memory, k * self._width + j * self._lanes, self._lanes, "float32")
+        offset = _k_at(point, self._operand) * self._width + j * self._lanes
+        return self._b.load(self._memory, offset, self._lanes, "float32")
+
+
+class OwnRows:
+    """Rows of a computed into [row, k] in local memory, for all of the work-item's columns."""
+
+    def __init__(self, b: Builder, a: Computed, batch: Index, first: Index, count: int, tile_rows: int) -> None:
+        self._b, self._operand = b, a
+        self._memory = b.shared("own_rows", "float32", count * a.k)
+        end = round_up(a.extent, tile_rows)  # a register tile reads all of its rows
+        with b.loop("piece", count // a.lines, unroll=1) as piece, b.when(below(first + piece * a.lines, end)):
+            point = a.first_point(b, batch, first + piece * a.lines)
+            with b.loop("vector", ceil_div(a.k, a.lanes), unroll=1) as vector:
+                k = vector * a.lanes
+                k = b.index("k", minimum(k, a.k - a.lanes)) if a.k % a.lanes else k  # the last may overlap
+                self._prefetch(point, k)
+                for i, value in enumerate(a.piece(b, point, k, "float32")):
+                    b.store(self._memory, (piece * a.lines + i) * a.k + k, value)
+
+    def _prefetch(self, first: Point, k: Index) -> None:
+        """The taps that no earlier window has read. A piece walks too many short runs for the hardware to follow."""
+        b, a = self._b, self._operand
+        [window] = reductions(a.access.tensor.body)
+        image = accesses(window)[0]
+        with ExitStack() as loops:
+            [point] = a.points(first, k, [loops.enter_context(b.loop("i", a.lines, a.lines)) + _AHEAD * a.lines])
+            for form in linear_indices(image) or ():
+                stride = max([1, *(step for axis, step in form.steps.items() if axis not in window.axes)])
+                for tap in (axis for axis in form.steps if axis in window.axes):
+                    point[tap] = tap.extent - 1 - loops.enter_context(b.loop("tap", min(stride, tap.extent)))
+            b.emit(PREFETCH(b.memory(image.tensor).pointer(locate(image, point)[0])))
+
+    def read(self, first: Index, point: Point, i: Index) -> ir.Value:
+        offset = (first + i) * self._operand.k + _k_at(point, self._operand)
+        return self._b.load(self._memory, offset, 1, "float32")
+
+
+def _k_at(point: Point, operand: Operand) -> Index:
+    return flatten([point[axis] for axis in operand.k_axes], [axis.extent for axis in operand.k_axes])

@@ -1,4 +1,4 @@
-"""Rewrites a contraction so that it reads a copy of an operand, made by an earlier stage."""
+"""Rewrites a contraction so that it reads a copy of an operand, made by an earlier stage or on the way."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,10 +7,15 @@ from functools import lru_cache, partial
 from typing import Literal
 
 from autotune.codegen.kernels.gemm.problem import Contraction
+from autotune.codegen.kernels.map import Map
+from autotune.codegen.tiles.computed import Computed
 from autotune.codegen.tiles.operand import Operand
-from autotune.language.expr import Access, Axis, Expr, Tensor, call, compute, flat, substitute, volume
+from autotune.language.expr import Access, Axis, Expr, Tensor, call, compute, flat, substitute, total, volume
 from autotune.language.linear import linear_indices
+from autotune.spec.device import DeviceInfo
+from autotune.spec.dtypes import SIZES
 from autotune.spec.integers import ceil_div, round_up
+from autotune.spec.sizes import estimate
 
 Side = Literal["a", "b"]
 
@@ -61,6 +66,43 @@ def with_border(problem: Contraction, dtype: str) -> Contraction:
     copy = compute(f"{problem.name}_a_padded", [form.highest - form.lowest + 1 for form in forms], dtype, element)
     shifted = copy[tuple(index - form.lowest for index, form in zip(access.indices, forms, strict=True))]
     return _with(problem, "a", replace(problem.a, access=shifted))
+
+
+def with_turned_weights(problem: Contraction, dtype: str) -> tuple[Tensor, Tensor]:
+    """A convolution's weights with output channels innermost, and the output that reads them so."""
+    output, w, window = problem.output, problem.b.tensor, problem.sum.axes
+
+    def weight(*axes: Axis) -> Expr:
+        at = axes[3:] + axes[:3]
+        return w[at] if w.body is None else substitute(w.body, dict(zip(w.axes, at, strict=True)))
+
+    permuted = compute("w_turned", w.shape[2:] + w.shape[:2], dtype, weight)
+    assert output.body is not None
+    product = total(problem.a.access * permuted[window + output.axes[-2:]], *window)
+    return permuted, replace(output, body=substitute(output.body, {problem.sum: product}))
+
+
+@lru_cache(maxsize=1024)
+def computed_by(stage: Map, problem: Contraction, device: DeviceInfo, lines_first: bool = False) -> Contraction:
+    """With the core in place of the stage that would write a. A thread's tile of that becomes a piece."""
+    a, tensor, cost = problem.a, stage.output, stage.profile(device).estimated()
+    spans, share = dict(zip(a.access.indices, stage.tile, strict=True)), cost.blocks / estimate(tensor.size)
+    lines, lanes = spans[a.axes[-1]], math.prod(spans[axis] for axis in a.k_axes)
+    operand = Computed(
+        replace(a.access, tensor=tensor),
+        a.batch_axes,
+        a.axes,
+        a.k_axes,
+        source=tensor.sources[0],
+        lanes=lanes,
+        lines=lines,
+        rolled_axes=stage.rolled_axes,
+        lines_first=lines_first,
+        cycles=cost.math_cycles * share,
+        loaded_bytes=cost.cache_bytes * share - SIZES[tensor.dtype],
+        registers=2 * lines * lanes + 8,
+    )
+    return replace(problem, a=operand)
 
 
 @lru_cache(maxsize=256)

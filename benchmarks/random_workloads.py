@@ -112,6 +112,10 @@ class _Draw:
         dtype = self._one_of("float16", "float16", "bfloat16", "float32" if unit == 1 else "float16")
         return self._conv_pair(ci, hidden, self._size(600), 1, f"dtype={dtype}")
 
+    def stem(self) -> str:
+        channels = f"ci={self._one_of(1, 2, 3, 3, 3, 4, 7, 12)},co={self._size(100, 130)}"
+        return f"net.stem:{self._image()},{channels},{self._window()},{self._tail()}"
+
     def batch_matmul(self) -> str:
         sizes = f"b={self._size(12, 40)},m={self._size(150, 500)},n={self._size(150, 500)},k={self._size(300, 500)}"
         return f"batch_matmul:{sizes},{self._tail()}"
@@ -270,7 +274,7 @@ class _Draw:
 # How often each kind is drawn.
 KINDS = {"dense": 10, "batch_matmul": 4, "conv2d": 12, "grouped": 3, "depthwise": 3, "contiguous": 3, "einsum": 4}
 KINDS |= {"elementwise": 2, "pool": 2, "reduce": 3, "concat": 1, "pad": 1, "resize": 1, "attention": 8, "spelled": 4}
-KINDS |= {"transposed": 4, "quantized": 12, "projection": 3, "mlp": 3, "separable": 3, "bottleneck": 3}
+KINDS |= {"transposed": 4, "quantized": 12, "projection": 3, "mlp": 3, "separable": 3, "bottleneck": 3, "stem": 2}
 
 
 def _is_sound(task: Task) -> bool:

@@ -11,5 +11,6 @@ from autotune.operators.network.pool import POOL
 from autotune.operators.network.rearrange import CONCAT, PAD
 from autotune.operators.network.reduce import REDUCE
 from autotune.operators.network.resize import RESIZE
+from autotune.operators.network.stem import STEM
 
-NETWORK_OPERATORS = (ELEMENTWISE, POOL, CONCAT, PAD, REDUCE, RESIZE, COMPUTE, MLP, CONV_PAIR)
+NETWORK_OPERATORS = (ELEMENTWISE, POOL, CONCAT, PAD, REDUCE, RESIZE, COMPUTE, MLP, CONV_PAIR, STEM)

@@ -8,6 +8,7 @@ from typing import Literal
 
 from autotune.codegen.kernels.gemm.problem import Contraction
 from autotune.codegen.kernels.map import Map
+from autotune.codegen.tiles.atoms import K_BYTES
 from autotune.codegen.tiles.computed import Computed
 from autotune.codegen.tiles.operand import Operand
 from autotune.language.expr import Access, Axis, Expr, Tensor, call, compute, flat, substitute, total, volume
@@ -121,6 +122,29 @@ def with_aligned_k(problem: Contraction, multiple: int, kept: int) -> Contractio
         access = _copy_with_inner(f"{problem.name}_{side}_aligned", operand.access, merged, inner, element)
         problem = _with(problem, side, Operand(access, operand.batch_axes, operand.axes, (*outer, inner)))
     return problem
+
+
+@lru_cache(maxsize=256)
+def with_gathered_a(problem: Contraction, device: DeviceInfo, unit: int, lanes: int) -> Contraction:
+    """A convolution whose core gathers the windows itself, `lanes` elements at a time. Only b is copied.
+
+    k follows the image's order, and what lies along one of its lines is filled up to a multiple of `unit`.
+    """
+    a, indices = problem.a, problem.a.access.indices
+    axes = tuple(axis for index in indices for axis in index.free_axes if axis in a.k_axes)
+    across = next(index for index in indices if a.axes[-1] in index.free_axes)
+    cut = next(at for at, axis in enumerate(axes) if axis in across.free_axes)
+    line = Axis(round_up(volume(axes[cut:]), unit))
+    k = Axis(round_up(volume(axes[:cut]) * line.extent, K_BYTES // a.size), "k")
+
+    def in_order(name: str, side: Operand) -> Operand:
+        own, body = (*side.batch_axes, *side.axes, k), _at(_at(side.access, axes[cut:], line), (*axes[:cut], line), k)
+        copy = Tensor(f"{problem.name}_{name}", tuple(axis.extent for axis in own), side.dtype, own, body)
+        return Operand(copy[own], side.batch_axes, side.axes, (k,))
+
+    windows = in_order("windows", a)
+    problem = replace(_with(problem, "b", in_order("b_aligned", problem.b)), a=windows)
+    return computed_by(Map(windows.tensor, (*[1] * len(a.batch_axes + a.axes), lanes), 1), problem, device, True)
 
 
 @lru_cache(maxsize=256)

@@ -9,6 +9,7 @@ A length that varies between calls is a `Size`.
 | dense, after `joining` | also any of `NORM_INPUTS` | the workload's keys for a gate and for norms |
 | moments | the result of a dense layer with a norm, whose kernel also writes these | |
 | mlp | x, both weights, both biases, residual | the first's formula `inner`, and `is_pointwise` for convolutions |
+| joined_convolution | its workload's, or None for each that it lacks | the `workload`'s name and its `keys` |
 | quantize, dequantize | x, scale, zero or None | `block`. Both are made by `definitions.quantization` |
 | quantize_rows | x, and its norm's weight and bias or None | any `norm` and `eps`, as the workload has them |
 | row_scales | the codes of a quantize_rows, whose kernel also writes these | |

@@ -10,6 +10,7 @@ from autotune.language.activations import ACTIVATIONS
 from autotune.language.elementwise import A, B, C, op_on
 from autotune.language.expr import Call, Expr
 from autotune.language.reference import Array
+from autotune.networks.convolution_joins import CONVOLUTION_JOINS, join_convolutions
 from autotune.networks.graph import PRODUCT_INPUTS, Graph, Node, Value
 from autotune.networks.norm_joins import FOLDED_NORM, NORM, join_norms
 from autotune.networks.patterns import Match
@@ -24,7 +25,7 @@ from autotune.spec.sizes import highest
 Stack = Callable[[tuple[Value, ...], str], Value | None]
 
 GATE, SIBLINGS, MLP = "gate", "siblings", "mlp"
-IF_MEASURED = (FOLDED_NORM, MLP)  # these are made only where the logs show that they pay
+IF_MEASURED = (FOLDED_NORM, MLP, *CONVOLUTION_JOINS)  # these are made only where the logs show that they pay
 JOINS = (GATE, SIBLINGS, NORM, *IF_MEASURED)
 
 _ALIGNED = 8  # columns of each part, so that its rows can be read in place
@@ -64,6 +65,7 @@ def join_products(
     if layers := list(filter(_is_plain, graph.nodes)):
         join_norms(graph, layers, wants, lambda value: bool(value.data) or value in frozen)
     if graph.knows_constants:
+        join_convolutions(graph, [node for node in graph.nodes if _is_plain(node, "conv2d")], wants)
         _Joiner(graph, stack, wants).mlps()
     return list(dict.fromkeys(found))
 

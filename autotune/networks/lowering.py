@@ -130,6 +130,14 @@ class _Lowering(Storage):
         buffers = [self.in_memory(value, own, output.dtype) for value, own in given]
         self.emit("net.mlp", keys, buffers, self.new(output, order))
 
+    def _joined_convolution(self, node: Node) -> None:
+        output, workload, keys = node.output, node.settings["workload"], node.settings["keys"]
+        given, last = list(filter(None, node.inputs)), channels_last(len(output.shape))
+        orders = [last if len(each.shape) == len(last) else in_order(each) for each in given]
+        orders[0] = in_order(given[0]) if workload == "net.stem" else last
+        buffers = [self.in_memory(value, order, output.dtype) for value, order in zip(given, orders, strict=True)]
+        self.emit(workload, keys | {"epilogue": spell(node.formula)}, buffers, self.new(output, last))
+
     def _quantize_rows(self, node: Node) -> None:
         (x, weight, bias), output = node.inputs, node.output
         keys = {"m": math.prod(x.shape[:-1]), "k": x.shape[-1], "dtype": output.dtype, "input_dtype": x.stored_as}

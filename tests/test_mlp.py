@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from cuda_emulator import COMPILER, emulated_failures
-from helpers import CPU, H100, as_gpu, assert_right, cpu_info, failures, normal, random_configs, record_of, space_of
+from helpers import CPU, H100, as_gpu, assert_right, cpu_info, failures, normal, random_configs
+from joins import logged, rivals
 from onnx_models import Model, by_onnx_runtime
 
 import autotune
 from autotune import Task, WorkloadError
-from autotune.logs.files import read_logs, write_log
+from autotune.logs.files import read_logs
 from autotune.networks.tasks import model_tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
@@ -60,14 +61,8 @@ def on_pixels(kernel=1):
     return m.finish(m.Add(second, "x"))
 
 
-def rivals(model):
-    counts = model_tasks(model).counts
-    return [task for each in counts.rivals for task in each() if task not in counts]
-
-
 def loaded(model, seconds, path):
-    write_log(path, [record_of(str(t), space_of(str(t), cpu_info()).default, each) for t, each in seconds.items()])
-    with autotune.apply_best(path):
+    with autotune.apply_best(logged(seconds, path)):
         return autotune.load_model(model, CPU)
 
 

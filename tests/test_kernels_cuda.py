@@ -24,6 +24,7 @@ from helpers import (
     record_of,
     space_of,
 )
+from joins import BOTTLENECK, SEPARABLE, STEM
 
 import autotune
 from autotune.logs.files import write_log
@@ -67,6 +68,9 @@ KINDS = [
     (f"{CONV},dtype=float16", "conv2d_winograd.wgmma", {}, "wgmma.mma_async"),
     (f"{DEPTHWISE[0]},{HALF}", "conv2d_depthwise", {"half_sums": True}, "fma.rn.f16x2"),
     (f"{DEPTHWISE[3]},dtype=float16", "conv2d_depthwise", {}, "map_w_turned"),
+    (f"{SEPARABLE},dtype=float16", "conv2d_separable.mma", {}, "w_turned"),
+    (BOTTLENECK, "conv2d_bottleneck", {"store": "tma"}, "contraction_chained_wgmma"),
+    (f"net.stem:{STEM}", "stem_gathered.wgmma", {}, "contraction_gathering_wgmma"),
     *((workload, "contiguous", {}, "map_out") for workload in COPIES),
 ]
 OLDER = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10}

@@ -14,4 +14,7 @@ ends in the one `epilogue`.
 With `patches`, the wgmma core takes a convolution's rows as squares of pixels. `phases` turns a transposed
 convolution into products. `quantized` gives a core eight-bit operands, or a weight as codes that it decodes in
 registers; for those, wgmma has another left operand, in `wgmma_decoding`. `projection` takes in a gate or a norm.
+
+A core can compute its left operand in place of reading it (`packing.computed_by`); wgmma does in `wgmma_gathering`.
+In `chained`, that operand is the result of another product.
 """

@@ -175,6 +175,7 @@ def test_the_logs_choose_between_the_whole_and_its_parts(tmp_path):
             {"turns": True, "tile_m": 128},
         ),
         ("m=150,n=72,k=64,dtype=float16,residual=add,residual_norm=true", "wgmma", {"tile_m": 128, "group_rows": 128}),
+        (f"m=70,n=72,k=200,dtype=float16,weight=constant,{FOLDED},moments=true", "mma", {"tile_n": 64, "warp_n": 32}),
         ("m=9,n=35,k=40,gate=sigmoid", "simt", {}),
         (
             "m=3,n=35,k=136,dtype=float16,weight=constant,gate=silu,norm=layer,gain=constant,moments=true",

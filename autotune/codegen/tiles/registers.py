@@ -69,9 +69,13 @@ class RegisterTile:
         first = (down + across) // lanes
         return Fragment(row, column, tuple(self.memory[first + n] for n in range(self.values[-1].extent // lanes)), i)
 
-    def by_rows(self) -> Iterator[Fragment]:
+    def own_rows(self) -> Iterator[tuple[Index, Index]]:
+        """Each with its number among them."""
         for i in self.b.unrolled("i", self.count(0)):
-            row = self.b.index("row", self._locate(0, i)[0])
+            yield i, self.b.index("row", self._locate(0, i)[0])
+
+    def by_rows(self) -> Iterator[Fragment]:
+        for i, row in self.own_rows():
             for j in self.b.unrolled("j", self.count(1)):
                 yield self.fragment(i, j)._replace(row=row)
 

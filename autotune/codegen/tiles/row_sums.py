@@ -41,9 +41,9 @@ class RowSums:
                     )
                     b.assign(total, ir.apply(op, *factors, total))
 
-    def meet(self) -> None:
+    def met(self) -> Callable[[Fragment], dict[Expr, ir.Value]]:
+        """Completes them. The function gives those of a fragment's row."""
         across_team(self._b, "add", ir.Literal(0.0), self._sums, ROW_TEAM)
-
-    def of(self, fragment: Fragment) -> dict[Expr, ir.Value]:
-        """Those of its row, once they have met."""
-        return {node: self._sums[fragment.own_row * len(self._nodes) + at] for at, node in enumerate(self._nodes)}
+        return lambda fragment: {
+            node: self._sums[fragment.own_row * len(self._nodes) + at] for at, node in enumerate(self._nodes)
+        }

@@ -55,12 +55,13 @@ def _suggest(shapes: Sequence[tuple[int, ...]], setting: Setting) -> Iterator[Co
         yield {**config, "depth_layout": layout}
 
 
-MMA = Core(
-    "mma",
-    lambda setting: setting.device.has_mma and setting.suits_tensor_cores,
-    partial(_stages, Mma),
-    partial(_suggest, _SHAPES),
-)
+def _applies(setting: Setting) -> bool:
+    """A row's sums meet by shuffles, which OpenCL lacks."""
+    can_sum = setting.device.kind == "cuda" or not setting.problem.row_sums
+    return setting.device.has_mma and setting.suits_tensor_cores and can_sum
+
+
+MMA = Core("mma", _applies, partial(_stages, Mma), partial(_suggest, _SHAPES), sums_rows=True)
 SPLIT_MMA = Core(
     "split_mma",
     lambda setting: setting.suits_split_operands and not setting.device.has_wgmma,  # which has split_tf32

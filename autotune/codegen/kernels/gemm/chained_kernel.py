@@ -9,7 +9,7 @@ from functools import partial
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
 from autotune.codegen.kernels.gemm.wgmma_epilogue import GroupEpilogue, Staging
-from autotune.codegen.kernels.gemm.wgmma_operands import Step, Streamed
+from autotune.codegen.kernels.gemm.wgmma_operands import Step, Streamed, fetch_step
 from autotune.codegen.kernels.gemm.wgmma_shape import WgmmaShape
 from autotune.codegen.tiles import tma, wgmma
 from autotune.codegen.tiles.held import HeldOperand
@@ -90,12 +90,7 @@ class ChainedKernel:
             self._weights.fetch(ring, slot, number)
 
     def _fetch(self, step: Step, full: ir.Pointer | None = None) -> None:
-        s, taps = self._first, self._first.problem.taps
-        for box in self._b.unrolled("box", s.boxes):
-            at = self._b.index("box_number", step.number * s.boxes + box)
-            channels, tap = (at // taps, at % taps) if s.patched else (at % s.boxes_per_tap, at // s.boxes_per_tap)
-            for operand in self._operands:
-                operand.fetch(self._tile, step, box, (channels * s.box_k, tap), full)
+        fetch_step(self._b, self._first, self._operands, self._tile, step, full)
 
     def _consume(self, group: Index) -> None:
         b, ring, second, buffers = self._b, self._ring, self._seconds[0], len(self._seconds)

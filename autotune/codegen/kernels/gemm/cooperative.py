@@ -7,6 +7,7 @@ the step's barrier falls before its last slice, so neither latency shows.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from autotune.codegen.builder import Builder
@@ -20,6 +21,7 @@ from autotune.codegen.tiles.cooperative import CooperativePipeline
 from autotune.codegen.tiles.fma import FmaProduct
 from autotune.codegen.tiles.mma import MmaProduct
 from autotune.codegen.tiles.padded import Origin, PaddedLayout, PaddedTile
+from autotune.codegen.tiles.row_sums import ROW_SUM_REGISTERS, RowSums
 from autotune.codegen.tiles.scheduler import TileOrder
 from autotune.language.expr import Tensor
 from autotune.spec.device import DeviceInfo
@@ -89,6 +91,9 @@ class Cooperative(ABC):
             pieces = self.tile_m // p.a.lines * self.tile_k // p.a.lanes
             cycles += round_up(pieces, threads) * p.a.lines * p.a.lanes * p.a.cycles
             registers += p.a.registers
+        if p.row_sums:
+            require(self.splits == 1, "a split with only part of a row's sums")
+            registers += ROW_SUM_REGISTERS
         turns = sum(tile.turns(threads) * (1 + 2 * tile.operand.is_padded) for tile in loaded)
         require(turns <= 48, "too many loads a thread")
         stores = sum(tile.turns(threads) * (tile.lanes if tile.is_transposed else 1) for tile in loaded)
@@ -132,10 +137,14 @@ class Cooperative(ABC):
         pipeline, product = CooperativePipeline(b, in_order, self.stages, steps), self.product(b, tiles)
         accumulators = product.accumulators.memory
         is_float32 = accumulators.element.dtype == "float32"
+        own = product.accumulators
+        sums = RowSums(b, p.row_sums, own.count(0), own.own_rows) if p.row_sums else None
         b.await_inputs()
         product.read(pipeline.fill(), zero, zero)
         with summing_loop(b, "step", steps, 1, accumulators, self.slices * is_float32) as step:
             stage = pipeline.begin(step)
+            if sums:
+                sums.add(tiles[0].memory, self.tile_k, zero, partial(layouts[0].offset, stage))
             for part in b.unrolled("part", self.slices - 1):
                 product.read(stage, part + 1, (part + 1) % 2)
                 product.multiply(part % 2)
@@ -143,5 +152,8 @@ class Cooperative(ABC):
                 product.read(pipeline.advance(step), zero, zero)
             product.multiply(as_index(1))
         b.release_next_kernel("end")
-        Epilogue(b, p, tile).finish(product.result().moved(row, column).by_rows, is_float32 and bool(p.epilogue_reads))
+        known = sums.met() if sums else lambda _: {}
+        epilogue, result = Epilogue(b, p, tile), product.result().moved(row, column)
+        epilogue.finish(result.by_rows, is_float32 and bool(p.epilogue_reads), known)
+        epilogue.finish_rows(result, known)
         return b

@@ -6,7 +6,7 @@ from autotune.codegen import ir
 from autotune.codegen.builder import Builder
 from autotune.codegen.kernels.gemm.problem import Contraction
 from autotune.codegen.lowering import Lowering, Point, lane_index, lower_index, spread
-from autotune.codegen.tiles.registers import Fragment
+from autotune.codegen.tiles.registers import Fragment, RegisterTile
 from autotune.codegen.tiles.scheduler import Tile
 from autotune.language.expr import Axis, Expr, Tensor
 from autotune.spec.dtypes import FLOATS
@@ -58,6 +58,11 @@ class Epilogue:
             each.assign(self._b, ir.cast(self._compute(each.row, each.column, each.value, known(each)), "float32"))
         for each in fragments():
             self._store(each.row, each.column, each.value)
+
+    def finish_rows(self, result: RegisterTile, known: Callable[[Fragment], Known]) -> None:
+        for i in self._b.unrolled("i", result.count(0)) if self._problem.row_outputs else ():
+            first = result.fragment(i, as_index(0))
+            self.finish_row(first.row, first.column, known(first))
 
     def finish_row(self, row: Index, column: Index, known: Known) -> None:
         """Whoever has the product's first column writes the row's own outputs."""

@@ -47,6 +47,7 @@ class Mma(Cooperative):
         )
         rows, columns = self.warp_m // 16, self.warp_n // 16
         cycles = max(4.5 * rows * columns, 5 * (rows + columns)) + 2 * (rows + columns)
+        cycles += rows * self.problem.row_sum_instructions * 2  # each warp sums its own rows, 8 elements a thread
         return 8 * (rows * columns + rows + columns), cycles * self.slices * self.threads / 32
 
     def product(self, b: Builder, tiles: Sequence[PaddedTile]) -> MmaProduct:

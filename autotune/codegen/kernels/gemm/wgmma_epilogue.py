@@ -119,15 +119,15 @@ class GroupEpilogue(Epilogue):
         if staging.streamed:
             staging.arrived.wait(group, earlier_tiles)
 
+        sums = row_sums.met() if row_sums else lambda _: {}
+
         def known(fragment: Fragment) -> Known:
             held: dict[Expr, ir.Value] = {read: values[fragment.own_row] for read, values in self._by_row.items()}
-            return held | (row_sums.of(fragment) if row_sums else {})
+            return held | sums(fragment)
 
         result = result.moved(self._row, self._column * s.problem.fold)
         self.finish(result.by_columns, s.output.body is not s.problem.sum, known)
-        for i in b.unrolled("i", result.count(0)) if s.problem.row_outputs else ():
-            first = result.fragment(i, as_index(0))
-            self.finish_row(first.row, first.column, known(first))
+        self.finish_rows(result, known)
         if s.tma_store:
             with warps.storing(group):
                 staging.copy("store", group, self._tile)

@@ -7,7 +7,7 @@ from functools import partial
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
 from autotune.codegen.kernels.gemm.wgmma_epilogue import GroupEpilogue, Staging
-from autotune.codegen.kernels.gemm.wgmma_operands import Kept, Step, Streamed
+from autotune.codegen.kernels.gemm.wgmma_operands import Kept, Step, Streamed, fetch_step
 from autotune.codegen.kernels.gemm.wgmma_shape import WgmmaShape
 from autotune.codegen.long_sums import summing_loop
 from autotune.codegen.tiles import wgmma
@@ -57,16 +57,7 @@ class WgmmaKernel:
                 self._fetch(tile, step, ring.expect(step.slot, sum(o.arriving_bytes(step) for o in self._operands)))
 
     def _fetch(self, tile: Tile, step: Step, full: ir.Pointer | None = None) -> None:
-        """k runs through a tap's channels first or, with patches, through the taps of some channels."""
-        b, s = self._b, self._s
-        for box in b.unrolled("box", s.boxes):
-            number = b.index("box_number", (tile.split * s.steps + step.number) * s.boxes + box, s.total_boxes)
-            if s.patched:
-                channels, tap = number // s.problem.taps, number % s.problem.taps
-            else:
-                channels, tap = number % s.boxes_per_tap, number // s.boxes_per_tap
-            for operand in self._operands:
-                operand.fetch(tile, step, box, (channels * s.box_k, tap), full)
+        fetch_step(self._b, self._s, self._operands, tile, step, full)
 
     def _consume(self, group: Index) -> None:
         b, s = self._b, self._s
@@ -91,8 +82,6 @@ class WgmmaKernel:
             if s.persistent:
                 self._ring.release(done * s.steps + s.steps - 1)
             b.release_next_kernel("end")
-            if sums:
-                sums.meet()
             epilogue.finish_tile(result, done // takers, sums)
         with self._warps.leaving():
             self._staging.drain()

@@ -1,6 +1,6 @@
 """The operands of a wgmma kernel in shared memory: what a step fetches, and where the tensor cores find it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -103,3 +103,17 @@ class Patched(Streamed):
 
     def _box(self, step: Step, square: Index) -> Index:
         return step.slot.load // self._s.steps_per_patch % self._s.patch_stages * self._squares + square
+
+
+def fetch_step(
+    b: Builder, s: WgmmaShape, operands: Sequence[Streamed], tile: Tile, step: Step, full: ir.Pointer | None
+) -> None:
+    """k runs through a tap's channels first or, with patches, through the taps of some channels."""
+    for box in b.unrolled("box", s.boxes):
+        number = b.index("box_number", (tile.split * s.steps + step.number) * s.boxes + box, s.total_boxes)
+        if s.patched:
+            channels, tap = number // s.problem.taps, number % s.problem.taps
+        else:
+            channels, tap = number % s.boxes_per_tap, number // s.boxes_per_tap
+        for operand in operands:
+            operand.fetch(tile, step, box, (channels * s.box_k, tap), full)

@@ -23,6 +23,7 @@ from autotune.networks.lowering import lower
 from autotune.networks.onnx import read_model
 from autotune.networks.patterns.logged import logged_apart
 from autotune.networks.reference import outputs_of
+from autotune.search.problems import RangeProblems
 
 pytestmark = pytest.mark.filterwarnings("error:a region has no program", "ignore::autotune.AutotuneWarning")
 
@@ -205,11 +206,12 @@ def test_the_workload_is_what_its_keys_say():
             Task.parse(f"dense:m=1,n=1,k=1,{keys}")
 
 
-@pytest.mark.parametrize(("means", "largest_gain"), [([0, 40, 0, 3], 1), ([0, 0, 0, 0], 1000)])
-def test_a_folded_norm_holds_with_large_means_or_gains(means, largest_gain):
+@pytest.mark.parametrize(("means", "first"), [([0, 40, 0, 3], (1, 1)), ([0] * 4, (1e3, 100)), ([0] * 4, (1e4, 0))])
+def test_a_folded_norm_holds_with_large_means_or_gains(means, first):
     x = (normal(4, 256) * np.c_[[1, 1, 1e-3, 0]] + np.c_[means]).astype(np.float16)
     w, gain, shift = (normal(*shape, dtype="float16", seed=at) for at, shape in enumerate([(8, 256), (256,), (256,)]))
-    w[0, 0], gain[0] = 100, largest_gain  # at 1000, their product is no float16
+    w *= 0.002
+    gain[0], w[:, 0] = first  # whose product may be no float16, or which may dwarf the other gains
     x[:, 0] = means
     centred = x - x.astype(float).mean(1, keepdims=True)
     want = (centred / np.sqrt((centred**2).mean(1, keepdims=True) + 1e-5) * gain + shift) @ w.T.astype(float)
@@ -217,6 +219,11 @@ def test_a_folded_norm_holds_with_large_means_or_gains(means, largest_gain):
     assert space_of(workload, cpu_info()).default.schedule.name == "dense.small_batch"
     for got, own in zip(autotune.build(workload, CPU)(x, w, gain, shift), want, strict=True):
         assert_right(got, own, "float16")
+
+
+def test_a_ranges_problems_hold_both_results():
+    task = Task.parse(f"dense:m=1..80,n=240,k=16,dtype=float16,weight=constant,{FOLDED},moments=true")
+    assert len(RangeProblems(task, 0).at(task.pointed({"m": 50})).expected) == 4 * 50 * (240 + 2)
 
 
 def test_frozen_layers_are_joined_in_place_unless_a_log_has_only_the_parts(tmp_path, monkeypatch):

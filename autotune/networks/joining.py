@@ -64,9 +64,8 @@ def join_products(
             join(_Joiner(graph, stack, wants), layers)
     if layers := list(filter(_is_plain, graph.nodes)):
         join_norms(graph, layers, wants, lambda value: bool(value.data) or value in frozen)
-    if graph.knows_constants:
-        join_convolutions(graph, [node for node in graph.nodes if _is_plain(node, "conv2d")], wants)
-        _Joiner(graph, stack, wants).mlps()
+    join_convolutions(graph, [node for node in graph.nodes if _is_plain(node, "conv2d")], wants)
+    _Joiner(graph, stack, wants).mlps()
     return list(dict.fromkeys(found))
 
 

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
-from autotune.language.reference import Array
 from autotune.networks.definitions.transformer import Norm
 from autotune.networks.graph import Graph, Node, Value
 from autotune.networks.patterns.spelling import Spelling
+from autotune.networks.views import reshaped_to
 from autotune.spec.dtypes import SIZES
 from autotune.spec.sizes import highest
 
@@ -36,7 +35,7 @@ def join_norms(
                 yield from ((own, at) for at, each in enumerate(reader.inputs) if each is value)
 
     def give(layer: Node, value: Value, shape: Sequence[int]) -> Value:
-        view = Node("view", [value], Value(tuple(shape), value.dtype), {"rearrange": partial(_reshaped, shape)})
+        view = Node("view", [value], Value(tuple(shape), value.dtype), {"rearrange": reshaped_to(shape)})
         before[layer].append(view)
         return view.output
 
@@ -80,7 +79,3 @@ def _is_norm_of_rows(node: Node) -> bool:
     is_by_row = norm.axes == (len(x.shape) - 1,) and all(x.shape[-1:] == n.shape[-1:] == (n.size,) for n in terms)
     are_alike = all(not each.is_wide and (each.data or each.dtype == x.dtype) for each in terms)
     return is_by_row and are_alike and not x.data and x.stored_as == x.dtype == node.output.stored_as
-
-
-def _reshaped(shape: Sequence[int], array: Array) -> Array:
-    return array.reshape(shape)

@@ -76,6 +76,10 @@ def broadcast_to(x: Any, shape: Sequence[int]) -> Any:
     return x._with(shape, (0,) * (len(broadcast_shapes(x.shape, shape)) - len(x.shape)) + x.strides)
 
 
+def reshaped_to(shape: Sequence[int]) -> Rearrange:
+    return lambda array: array.reshape(shape)
+
+
 def shape_after(shape: tuple[int, ...], rearrange: Rearrange) -> tuple[int, ...]:
     return rearrange(View(0, "", shape, (0,) * len(shape))).shape
 

@@ -98,6 +98,7 @@ def stacked(parts: Sequence[Quantized]) -> Quantized:
         for part, end in zip(parts, itertools.accumulate(each.shape[0] for each in parts), strict=True):
             rows = slice(end - part.shape[0], end)
             part._arrays = codes[rows], scales[rows], None if part._arrays[2] is None else zeros[rows]
+            vars(part).pop("_parts", None)  # with the old arrays, and what devices have packed of them
         shape = (len(codes), *first.shape[1:])
         whole = Quantized(codes, scales, zeros if first._has_zeros else None, shape, first.dtype, first.group)
         first._stacks = {own: old for own, old in first._stacks.items() if all(each() for each in own)} | {key: whole}

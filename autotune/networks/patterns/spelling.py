@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from autotune.language.elementwise import composed
 from autotune.language.expr import Access, Axis, Call, Const, Expr, as_expr, substitute, tensor
 from autotune.networks.graph import Graph, Node, Readable, Value
 from autotune.networks.lengths import same, same_shapes
-from autotune.networks.views import Rearrange, View
+from autotune.networks.views import Rearrange, View, reshaped_to
 from autotune.spec.dtypes import FLOATS
 from autotune.spec.integers import dense_strides
 
@@ -139,7 +138,7 @@ class Spelling:
     def reshaped(self, value: Value, shape: Sequence[int]) -> Value:
         """From as far back as possible, since a reshape between may need a copy."""
         source = [value, *(x for x in self.reshaped_from(value) if x.shape == tuple(shape))][-1]
-        return source if source.shape == tuple(shape) else self.graph.view(source, partial(_reshape, shape))
+        return source if source.shape == tuple(shape) else self.graph.view(source, reshaped_to(shape))
 
     def repeats(self, value: Value, depth: int = 16) -> set[int]:
         """The axes along which it is known not to change."""
@@ -187,10 +186,6 @@ class Spelling:
         if not node or (node.op != "view" and not self.formula(end)):
             return {node} if node and node.op == "batch_matmul" else set()
         return {node}.union(*(self.parts_of(x) for x in node.inputs if len(self._readers[x]) == 1))
-
-
-def _reshape(shape: Sequence[int], array: Any) -> Any:
-    return array.reshape(shape)
 
 
 def is_cast_to_float(node: Node) -> bool:

@@ -28,7 +28,7 @@ from autotune.operators.task import Task, task_of
 from autotune.spec.dtypes import SIZES
 from autotune.spec.index import ALWAYS, Guard
 
-_TINY = 1e-30
+_TINY, _LARGEST_FOLDED = 1e-30, 2.0**15
 # Of the mean's square. Below it lies the rounding of the sums, which the factor would blow up.
 _LEAST_VARIANCE = 2.0**-22
 
@@ -100,7 +100,7 @@ def _with_gain(task: Task, layer: Contraction) -> Contraction:
 
 
 def _folded(task: Task, layer: Contraction) -> Contraction:
-    """The gain goes into the weights, over its largest so that none overflows. x is then multiplied as it lies."""
+    """The gain goes into the weights, in a unit that keeps them within float16. x is multiplied as it lies."""
     inputs, x, (k,), axes = (
         {n.name: n for n in task.definition.inputs},
         layer.a.access,
@@ -108,14 +108,14 @@ def _folded(task: Task, layer: Contraction) -> Contraction:
         layer.output.axes,
     )
     w, gain, shift = inputs["w"], inputs["gain"], inputs.get("shift")
-    largest = compute(
-        "largest", (1,), "float32", lambda _: Reduce(call("maximum", abs(gain[k]), _TINY), (k,), "maximum")
-    )
-    folded = compute("folded", w.shape, w.dtype, lambda n, at: w[n, at] * gain[at] / call("maximum", largest[0], _TINY))
+    rows = Axis(w.shape[0], "row")
+    peaks = compute("peaks", w.shape[:1], "float32", lambda n: Reduce(abs(w[n, k] * gain[k]), (k,), "maximum"))
+    unit = compute("unit", (1,), "float32", lambda _: Reduce(peaks[rows], (rows,), "maximum") / _LARGEST_FOLDED + _TINY)
+    folded = compute("folded", w.shape, w.dtype, lambda n, at: w[n, at] * gain[at] / call("maximum", unit[0], _TINY))
     layer = replace(layer, b=replace(layer.b, access=folded[layer.b.access.indices]))
     if not shift:
         factor = projection.inverse_root(x, k, task.eps)
-        layer = with_sum(layer, layer.sum * (factor * largest[0]), largest, folded)
+        layer = with_sum(layer, layer.sum * (factor * unit[0]), peaks, unit, folded)
         return replace(layer, row_sums=tuple(reductions(factor)))
 
     # Of the rounded weights, so that a row's mean cancels exactly.
@@ -124,8 +124,8 @@ def _folded(task: Task, layer: Contraction) -> Contraction:
     mean = total(x, k) * (1 / k.extent)
     variance = total(x * x, k) * (1 / k.extent) - mean * mean
     factor = call("rsqrt", call("maximum", variance, mean * mean * _LEAST_VARIANCE) + task.eps)
-    value = (layer.sum - mean * sums[axes[1]]) * (factor * largest[0]) + shifts[axes[1]]
-    layer = with_sum(layer, value, largest, folded, sums, shifts)
+    value = (layer.sum - mean * sums[axes[1]]) * (factor * unit[0]) + shifts[axes[1]]
+    layer = with_sum(layer, value, peaks, unit, folded, sums, shifts)
     at = Axis(2, "moment")
     both = call("where", at < 1, mean, factor)
     moments = tuple(replace(each, axes=(axes[0], at), body=both) for each in task.definition.outputs[1:])

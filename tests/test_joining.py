@@ -221,6 +221,11 @@ def test_a_folded_norm_holds_with_large_means_or_gains(means, first):
         assert_right(got, own, "float16")
 
 
+def test_a_layer_norm_of_a_short_row_stays_a_kernel():
+    space = space_of(f"dense:m=14,n=2,k=1,dtype=float16,weight=constant,{FOLDED}", cpu_info())
+    assert space.schedules and all(each.name.startswith("sketch") for each in space.schedules)
+
+
 def test_a_ranges_problems_hold_both_results():
     task = Task.parse(f"dense:m=1..80,n=240,k=16,dtype=float16,weight=constant,{FOLDED},moments=true")
     assert len(RangeProblems(task, 0).at(task.pointed({"m": 50})).expected) == 4 * 50 * (240 + 2)

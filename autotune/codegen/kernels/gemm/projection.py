@@ -28,6 +28,7 @@ from autotune.operators.task import Task, task_of
 from autotune.spec.dtypes import SIZES
 from autotune.spec.index import ALWAYS, Guard
 
+_SHORTEST_ROW = 8  # in shorter ones, the mean often dwarfs the deviation by chance
 _TINY, _LARGEST_FOLDED = 1e-30, 2.0**15
 # Of the mean's square. Below it lies the rounding of the sums, which the factor would blow up.
 _LEAST_VARIANCE = 2.0**-22
@@ -47,7 +48,9 @@ def layer_within(task: Task) -> Task:
 
 def is_one_product(task: Task) -> bool:
     """A layer norm must be folded into the weights. Its variance then comes in one pass, too coarse for float32."""
-    return task.values.get("norm") != "layer" or (task.gain == "constant" and SIZES[task.dtype] == 2)
+    if task.values.get("norm") != "layer":
+        return True
+    return bool(task.gain == "constant" and SIZES[task.dtype] == 2 and task.k >= _SHORTEST_ROW)
 
 
 def as_one_product(task: Task, layer: Contraction) -> Contraction:

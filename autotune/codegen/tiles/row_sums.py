@@ -36,10 +36,8 @@ class RowSums:
                 elements = b.load(memory, at, lanes, "float32")
                 for (place, node), lane in itertools.product(enumerate(self._nodes), range(lanes)):
                     total, element = self._sums[i * len(self._nodes) + place], ir.lane(elements, lane)
-                    op, factors = (
-                        ("fma", (element, element)) if len(operands(node.body, "mul")) > 1 else ("add", (element,))
-                    )
-                    b.assign(total, ir.apply(op, *factors, total))
+                    factors = [element] * len(operands(node.body, "mul"))
+                    b.assign(total, ir.apply("fma" if len(factors) > 1 else "add", *factors, total))
 
     def met(self) -> Callable[[Fragment], dict[Expr, ir.Value]]:
         """Completes them. The function gives those of a fragment's row."""

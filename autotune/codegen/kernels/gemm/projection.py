@@ -95,21 +95,15 @@ def _with_gain(task: Task, layer: Contraction) -> Contraction:
     """The gain scales x as it is read, and the row's factor waits for the epilogue."""
     a, (k,) = layer.a, layer.a.k_axes
     gain = next(each for each in task.definition.inputs if each.name == "gain")
-    factor, scaled = (
-        projection.inverse_root(a.access, k, task.eps),
-        WithGain(a.access, (), a.axes, a.k_axes, gain=gain[k]),
-    )
+    factor = projection.inverse_root(a.access, k, task.eps)
+    scaled = WithGain(a.access, (), a.axes, a.k_axes, gain=gain[k])
     return replace(with_sum(layer, layer.sum * factor), a=scaled, row_sums=tuple(reductions(factor)))
 
 
 def _folded(task: Task, layer: Contraction) -> Contraction:
     """The gain goes into the weights, in a unit that keeps them within float16. x is multiplied as it lies."""
-    inputs, x, (k,), axes = (
-        {n.name: n for n in task.definition.inputs},
-        layer.a.access,
-        layer.a.k_axes,
-        layer.output.axes,
-    )
+    inputs = {each.name: each for each in task.definition.inputs}
+    x, (k,), axes = layer.a.access, layer.a.k_axes, layer.output.axes
     w, gain, shift = inputs["w"], inputs["gain"], inputs.get("shift")
     rows = Axis(w.shape[0], "row")
     peaks = compute("peaks", w.shape[:1], "float32", lambda n: Reduce(abs(w[n, k] * gain[k]), (k,), "maximum"))

@@ -67,11 +67,8 @@ class WgmmaKernel:
         takers = s.groups // s.tile_groups
         for done, tile in self._scheduler.tiles(group % takers, takers):
             epilogue = GroupEpilogue(b, s, self._staging, group, tile)
-            sums = (
-                RowSums(b, s.problem.row_sums, s.group_rows // 32, partial(wgmma.own_rows, b, s.group_rows))
-                if s.problem.row_sums
-                else None
-            )
+            rows = partial(wgmma.own_rows, b, s.group_rows)
+            sums = RowSums(b, s.problem.row_sums, s.group_rows // 32, rows) if s.problem.row_sums else None
             if 0 < s.chain < s.steps:
                 result = self._zeros("totals")
                 with summing_loop(b, "chain", (self._steps + s.chain - 1) // s.chain, 1, result.memory) as chain:

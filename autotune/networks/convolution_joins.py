@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autotune.networks.graph import Graph, Node
-from autotune.networks.products import conv_keys
+from autotune.networks.products import conv_keys, has_fixed_floats
 from autotune.operators.formula import spell
 from autotune.operators.network.conv_pair import suits_chained_products
 from autotune.spec.sizes import highest
@@ -19,7 +19,7 @@ _MANY_PIXELS = 1024  # below them, the copy costs too little to be worth a searc
 
 def join_convolutions(graph: Graph, layers: Sequence[Node], wants: Callable[[str, Sequence[Node]], bool]) -> None:
     """In place, among those convolutions of floats."""
-    makers = {layer.output: layer for layer in layers if _has_fixed_floats(layer)}
+    makers = {layer.output: layer for layer in layers if has_fixed_floats(layer)}
     readers = graph.readers()
     for second in makers.values():
         hidden = second.inputs[0]
@@ -38,10 +38,6 @@ def join_convolutions(graph: Graph, layers: Sequence[Node], wants: Callable[[str
         if image in graph.inputs.values() and is_narrow and is_large and wants(STEM, [layer]):
             keys["weight"] = "constant"
             layer.op, layer.settings = "joined_convolution", {"workload": "net.stem", "keys": keys}
-
-
-def _has_fixed_floats(layer: Node) -> bool:
-    return not layer.given("scales") and all(each.data for each in layer.inputs[1:3] if each)
 
 
 def _keys(layer: Node) -> dict[str, Any]:

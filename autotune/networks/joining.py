@@ -15,7 +15,7 @@ from autotune.networks.graph import PRODUCT_INPUTS, Graph, Node, Value
 from autotune.networks.norm_joins import FOLDED_NORM, NORM, join_norms
 from autotune.networks.patterns import Match
 from autotune.networks.patterns.spelling import Spelling, dense, same_views
-from autotune.networks.products import input_types
+from autotune.networks.products import has_fixed_floats, input_types
 from autotune.networks.views import View
 from autotune.operators.formula import spell
 from autotune.spec.dtypes import FLOATS, numpy_dtype
@@ -32,6 +32,7 @@ _ALIGNED = 8  # columns of each part, so that its rows can be read in place
 _WIDEST_ENDS = 256  # of an MLP whose input and sums stay on the chip
 _MANY_ROWS = 1024  # below them, its hidden activations are little beside its weights
 _STACKED = ("w", "bias", "scales", "zeros")
+_PLAIN_INPUTS = PRODUCT_INPUTS.index("zeros") + 1  # later ones belong to eight-bit arrays and to norms
 _READ_VIEWS = ("attention", "compute", "elementwise")
 
 
@@ -73,16 +74,14 @@ def _is_plain(node: Node, op: str = "dense") -> bool:
     """With floats in and out. Its weight may be codes."""
     x = node.inputs[0] if node.op == op else None
     is_float = x and not x.data and x.stored_as == node.output.stored_as == node.output.dtype in FLOATS
-    return bool(is_float and not any(map(node.given, set(PRODUCT_INPUTS) - {"x", "residual", *_STACKED})))
+    return bool(is_float and not any(node.inputs[_PLAIN_INPUTS:]))
 
 
 def _acts_on_rows(node: Node) -> bool:
     """A dense layer, or a convolution that is one for each pixel, with constant weights and nothing joined to it."""
-    if not (_is_plain(node) or _is_plain(node, "conv2d")) or not all(each.data for each in node.inputs[1:3] if each):
+    if not (_is_plain(node) or _is_plain(node, "conv2d")) or not has_fixed_floats(node):
         return False
-    is_unset = not node.given("scales") and all(
-        set(np.ravel(value)) == {0 if key == "pad" else 1} for key, value in node.settings.items()
-    )
+    is_unset = all(set(np.ravel(value)) == {0 if key == "pad" else 1} for key, value in node.settings.items())
     return is_unset and math.prod(node.inputs[1].shape[2:]) == 1
 
 

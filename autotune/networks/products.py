@@ -73,6 +73,11 @@ def input_types(node: Node, dtype: str) -> dict[str, str]:
     return {name: own for name, own in types.items() if node.given(name)}
 
 
+def has_fixed_floats(layer: Node) -> bool:
+    """Whether its weight and any bias are constants, and no codes."""
+    return not layer.given("scales") and all(each.data for each in layer.inputs[1:3] if each)
+
+
 def _channel_axis(product: Node) -> int:
     """Counted from the end."""
     return 1 - len(product.output.shape) if product.op in CONVOLUTIONS else -1

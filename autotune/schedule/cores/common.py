@@ -11,6 +11,7 @@ from autotune.codegen.kernels.gemm.quantized import Stored, stored_weight, with_
 from autotune.codegen.kernels.map import plain_map
 from autotune.codegen.plan import Stage
 from autotune.language.expr import Tensor
+from autotune.operators.projection import is_projection
 from autotune.operators.task import Task
 from autotune.schedule.knobs import Config, Knobs
 from autotune.schedule.registry import Schedule
@@ -88,13 +89,17 @@ def _setting(task: Task, device: DeviceInfo, reads_elements: bool) -> Setting | 
 def schedule_for(template: str, op: str, core: Core) -> Schedule:
     """Computes the operator's own definition on `core`."""
 
+    def find(task: Task, device: DeviceInfo) -> Setting | None:
+        """All cores share that of a plain layer."""
+        return _setting(task, device, core.reads_elements and is_projection(task.values))
+
     def setting(task: Task, device: DeviceInfo) -> Setting:
-        found = _setting(task, device, core.reads_elements)
+        found = find(task, device)
         assert found is not None
         return found
 
     def applies(task: Task, device: DeviceInfo) -> bool:
-        own = _setting(task, device, core.reads_elements)
+        own = find(task, device)
         return own is not None and (core.sums_rows or not own.problem.row_sums) and core.applies(own)
 
     def stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:

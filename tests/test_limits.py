@@ -129,9 +129,8 @@ def test_a_signal_or_an_unwritable_folder_is_no_measurement():
                 shutil.rmtree(worker._folder)
         with pytest.raises(DeviceMemoryError, match="cannot write"):
             measure(measurer, "not C")
-        threading.Timer(0.1, measurer._runner._process.terminate).start()
-        measurer._runner._process.send_signal(signal.SIGSTOP)
-        threading.Timer(0.5, measurer._runner._process.send_signal, [signal.SIGCONT]).start()
+        measurer._runner._process.terminate()
+        measurer._runner._process.wait(10)  # or it might answer before the signal ends it
         with pytest.raises(DeviceMemoryError, match="from outside"):
             measurer._runner.ask(messages.Open(True), 10)
         measurer._runner._folder.mkdir()  # as PoCL does once a cleaner has removed it, before it aborts

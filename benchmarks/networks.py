@@ -9,7 +9,9 @@ that is loaded once for every batch up to that is timed against those of one bat
 """
 
 import argparse
+import itertools
 import json
+import math
 import multiprocessing
 import statistics
 import time
@@ -17,12 +19,13 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
-
-from filelock import FileLock
+from unittest import mock
 
 import autotune
 from autotune.dispatch.scope import TaskCounts
+from autotune.measure.turns import exclusive_use
 from autotune.networks.tasks import model_tasks
+from autotune.runtime.targets import resolve
 
 BATCH = 8  # of the convolutional networks
 CALLS = 2  # in a graph
@@ -49,11 +52,11 @@ class Contest:
         from torch._inductor.runtime.benchmarking import benchmarker
 
         self.name, self.model_file = name, options.folder / f"{name}.onnx"
-        self.gpu, self.counts, self.ways = FileLock(options.folder / "gpu.lock"), TaskCounts(), {}
+        self.counts, self.ways, self.has_turn = TaskCounts(), {}, False
         # Inductor and cuDNN pick kernels by timing them, for which they have the GPU to themselves.
         benchmarker.benchmark_gpu = self.alone(benchmarker.benchmark_gpu)
         torch.backends.cudnn.allow_tf32 = False
-        theirs, ours = self.alone(self.cnn if name in CNNS else self.transformer)()
+        theirs, ours = self.cnn() if name in CNNS else self.transformer()
         torch.backends.cudnn.benchmark, self.ways["pytorch"] = True, theirs
         for mode in options.inductor:
             self.ways[f"inductor, {mode}"] = self.compiled(theirs, "inductor", INDUCTOR[mode])
@@ -68,14 +71,11 @@ class Contest:
             self.ways["torch, live weights"] = self.compiled(ours, "autotune")
 
     def alone(self, function):
-        import torch
-
         def run(*arguments, **keywords):
-            with self.gpu:
-                results = function(*arguments, **keywords)
-                if not torch.cuda.is_current_stream_capturing():
-                    torch.cuda.synchronize()
-                return results
+            if self.has_turn:
+                return function(*arguments, **keywords)
+            with exclusive_use(resolve("cuda")), mock.patch.object(self, "has_turn", True):
+                return function(*arguments, **keywords)
 
         return run
 
@@ -125,9 +125,8 @@ class Contest:
         import torch
         from torch._inductor import config
 
-        def compile_graph(graph, inputs):
-            function = torch._dynamo.lookup_backend(backend)(graph, inputs, **options)
-            return self.alone(function) if backend == "inductor" else function  # ours compiles at its first call
+        def compile_graph(graph, inputs):  # a backend of its own, so that Dynamo shares no graph between settings
+            return torch._dynamo.lookup_backend(backend)(graph, inputs, **options)
 
         fast = config.patch(settings or {})(torch.compile(model, backend=compile_graph, dynamic=False, fullgraph=True))
         with autotune.collect() as tasks:
@@ -140,7 +139,7 @@ class Contest:
         from autotune.jobs.torch_peers import graph_timer
 
         samplers, errors = {}, {}
-        with autotune.apply_best(log, strict=True), self.gpu:
+        with autotune.apply_best(log, strict=True):
             for label, front_end, residuals in self.ours():
                 if front_end == "onnx":
                     self.ways[label] = autotune.load_model(self.model_file, "cuda", None, "float16", residuals)
@@ -149,20 +148,20 @@ class Contest:
                 pairs = zip(as_list(way(*inputs)), self.expected, strict=True)
                 errors[label] = max(float((got - want).norm() / want.norm()) for got, want in pairs)
                 samplers[label] = graph_timer(lambda own, way=way: way(*own), [inputs], CALLS)
-            seconds = medians(samplers, is_cpu=False)
-            kernels = {label: kernels_of(sampler) for label, sampler in samplers.items()}
+            seconds = self.alone(medians)(samplers, is_cpu=False)
+            kernels = {label: self.alone(kernels_of)(sampler) for label, sampler in samplers.items()}
         return {"seconds": seconds, "errors": errors, "kernels": kernels}
 
 
-def kernels_of(sampler) -> dict[str, tuple[float, float]]:
-    """By name, the launches and the microseconds of one call. Kernels that overlap each count in full."""
+def kernels_of(sampler) -> list[tuple[str, float]]:
+    """One call's kernels in order, each with the microseconds from the end of the one before to its own."""
     from torch.profiler import ProfilerActivity, profile
 
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         sampler()
-    calls = 2 * CALLS  # a sample replays its graph twice
-    found = (each for each in trace.key_averages() if each.device_time_total)
-    return {each.key[:100]: (each.count / calls, each.device_time_total / calls) for each in found}
+    ends = sorted((each.time_range.end, each.name) for each in trace.events() if each.device_type.name == "CUDA")
+    last = ends[-1 - len(ends) // (2 * CALLS) :]  # a sample replays its graph twice
+    return [(name[:100], end - before) for (before, _), (end, name) in itertools.pairwise(last)]
 
 
 def as_list(outputs):
@@ -243,14 +242,12 @@ def range_against_fixed(name: str, folder: Path, most: int, trials: int, time_bu
 def report(name: str, result: dict) -> float:
     """Returns the best of Inductor's times over ours."""
     seconds = result["seconds"]
-    best = min(each for label, each in seconds.items() if label.startswith("inductor"))
+    best = min((each for label, each in seconds.items() if label.startswith("inductor")), default=math.nan)
     print(f"{name}: {result['workloads']} workloads tuned in {result['tuning']:.0f} s")
     print(f"  {'':26}{'us':>8}{'Inductor / it':>15}{'error':>10}{'kernels':>9}")
     for label, own in seconds.items():
-        launches = sum(count for count, _ in result["kernels"][label].values())
-        print(
-            f"  {label:26}{own * 1e6:8.0f}{best / own:15.2f}{result['errors'][label]:10.1e}{launches:9.0f}", flush=True
-        )
+        launches = len(result["kernels"][label])
+        print(f"  {label:26}{own * 1e6:8.0f}{best / own:15.2f}{result['errors'][label]:10.1e}{launches:9}", flush=True)
     return best / seconds[FRONT_ENDS[name][0]]
 
 
@@ -262,7 +259,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, help="the largest of a range")
     parser.add_argument("--time-budget", help="for each network")
     parser.add_argument("--live", action="store_true", help="time our backend with live weights as well as frozen")
-    parser.add_argument("--inductor", nargs="+", choices=INDUCTOR, default=list(INDUCTOR))
+    parser.add_argument("--inductor", nargs="*", choices=INDUCTOR, default=list(INDUCTOR))
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     if options.batches:

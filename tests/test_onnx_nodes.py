@@ -14,7 +14,7 @@ NODES = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "onnx_node
 # Earlier releases expect a result that ONNX Runtime and PyTorch do not give.
 CORRECTED_IN = {"test_resize_downsample_scales_linear_align_corners": "1.24"}
 EXPANDED = ("Attention", "RMSNormalization", "RotaryEmbedding", "Softsign")
-ONLY_ON_FLOAT64 = {"CumSum"}  # in some releases
+ONLY_ON_FLOAT64 = {"CumSum", "ReduceLogSumExp"}  # in some releases
 NOT_OF_THEIR_OWN = {"CastLike", "Range"}  # their cases give an empty tensor, or a length, at run time
 ON_THE_CPU = ("ArgMax", "AveragePool", "Conv", "Gather", "Gemm", "LayerNormalization", "Pad", "Resize", "Where")
 

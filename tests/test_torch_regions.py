@@ -68,6 +68,32 @@ def test_a_mask_is_stored_once_and_only_along_the_axes_where_it_changes(device, 
     assert masks == {"bk" if is_padded else None} and sum(tasks.counts.values()) == 2 + is_padded
 
 
+def test_a_mask_that_is_padded_and_cut_again_is_still_narrowed():
+    """As PyTorch hands it to its kernels on CUDA."""
+
+    def function(x, terms):
+        mask = F.pad(terms.expand(2, 1, 6, 6) * 2, (0, 2))[..., :6]
+        return F.scaled_dot_product_attention(x, x, x, mask), F.pad(x, (1, 1))[..., :8]
+
+    x, terms = torch.randn(2, 2, 6, 8), torch.randn(2, 1, 1, 6)
+    with autotune.collect() as tasks:
+        torch.testing.assert_close(compiled(function)(x, terms), function(x, terms), rtol=1e-4, atol=1e-4)
+    assert [task.mask_axes for task in tasks if task.op == "attention"] == ["bk"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_attention_is_found_where_pytorch_falls_back_to_its_parts(dtype):
+    def function(x, keeps):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], keeps, enable_gqa=True)
+
+    x, keeps = torch.randn(2, 4, 6, 8), torch.ones(6, 6).tril(-1).bool()  # the first query has no key
+    x, tolerance = x.to(getattr(torch, dtype)), 1e-4 if dtype == "float32" else 4e-3
+    with autotune.collect() as tasks:
+        torch.testing.assert_close(compiled(function)(x, keeps), function(x, keeps), rtol=tolerance, atol=tolerance)
+    assert [(task.kv_heads, task.dtype) for task in tasks if task.op == "attention"] == [(2, dtype)]
+
+
 def test_a_later_call_may_pass_a_view_of_what_it_writes(device):
     def function(rows, cache, places):
         return cache.index_copy_(0, places, rows * 2).sum(0)

@@ -23,7 +23,10 @@ class _Scores(NamedTuple):
 
 
 def as_attention(s: Spelling, y: Value) -> Value | None:
-    if not (last := _product(s, y)) or not (softmax := _softmax(s, Leaf(last.inputs[0]))):
+    """It may end in a cast: without a kernel of its own, PyTorch attends in float32 between two."""
+    if not (last := _product(s, y) or _product(s, s.value(Leaf(y)))) or not (
+        softmax := _softmax(s, Leaf(last.inputs[0]))
+    ):
         return None
     if not (scores := _scores(s, Leaf(softmax.inputs[0]), softmax.output.shape)):
         return None
@@ -31,7 +34,8 @@ def as_attention(s: Spelling, y: Value) -> Value | None:
         return None
     swapped = (*range(len(last.output.shape) - 2), -1, -2)
     (q, q_scale), (k, k_scale) = (_unscaled(s, each) for each in scores.product.inputs[:2])
-    v, scale = s.graph.view(last.inputs[1], lambda array: array.transpose(swapped)), scores.scale * q_scale * k_scale
+    q, k, v = (_uncast(s, each, y.dtype) for each in (q, k, last.inputs[1]))
+    v, scale = s.graph.view(v, lambda array: array.transpose(swapped)), scores.scale * q_scale * k_scale
     lead = _batch_and_heads([y.shape, *(each.scores for each in scores.masks), *(x.shape for x in s.reshaped_from(q))])
     q, k, v = (s.reshaped(each, (*lead, *each.shape[-2:])) for each in (q, k, v))
     if (grouped := [without_repeats(s, each) for each in (k, v)])[0].shape[1] == grouped[1].shape[1]:
@@ -66,12 +70,20 @@ def _softmax(s: Spelling, term: Expr) -> Node | None:
     if not (value := _behind_reshapes(s, term)):
         return None
     if choice := s.arguments(Leaf(value), "where"):
-        tested = [x for test in s.arguments(choice[0], "not") for x in s.arguments(test, "equal")]
-        is_guard = tested and all(s.same(x, choice[2]) for x in tested) and s.number(choice[1]) == 0
-        return _softmax(s, choice[2]) if is_guard else None
+        node = _softmax(s, choice[2]) if s.number(choice[1]) == 0 else None
+        return node if node and _finds_empty_rows(s, choice[0], choice[2], node) else None
     node = s.maker(value, "reduce")
     is_softmax = node and (node.settings["kind"], tuple(node.settings["axes"])) == ("softmax", (len(value.shape) - 1,))
     return node if is_softmax else None
+
+
+def _finds_empty_rows(s: Spelling, condition: Expr, weights: Expr, softmax: Node) -> bool:
+    """By the NaN among their weights, or as PyTorch does, by their largest score."""
+    if tested := [x for test in s.arguments(condition, "not") for x in s.arguments(test, "equal")]:
+        return all(s.same(x, weights) for x in tested)
+    peak, lowest = s.arguments(condition, "equal") or (condition, condition)
+    node = s.maker(value, "reduce") if (value := s.value(peak)) and s.number(lowest) == -math.inf else None
+    return bool(node and node.inputs == softmax.inputs and node.settings == softmax.settings | {"kind": "max"})
 
 
 def _scores(s: Spelling, term: Expr, shape: tuple[int, ...], steps: int = _MOST_STEPS) -> _Scores | None:
@@ -105,6 +117,17 @@ def _unscaled(s: Spelling, value: Value) -> tuple[Value, float]:
     if isinstance(x, Leaf) and (x.value.shape, x.value.dtype) == (value.shape, value.dtype):
         return x.value, factor
     return value, 1.0
+
+
+def _uncast(s: Spelling, value: Value, dtype: str) -> Value:
+    """What it was widened from, if that has `dtype`."""
+    if value.dtype == dtype or not (node := s.maker(value)) or len(node.inputs) != 1 or node.inputs[0].data:
+        return value
+    if node.op == "view":
+        source = _uncast(s, node.inputs[0], dtype)
+        return value if source is node.inputs[0] else s.graph.view(source, node.settings["rearrange"])
+    is_cast = s.value(Leaf(value)) is s.value(Leaf(source := node.inputs[0]))
+    return source if is_cast and (source.shape, source.dtype) == (value.shape, dtype) else value
 
 
 def _batch_and_heads(shapes: Sequence[tuple[Any, ...]]) -> tuple[int, int]:

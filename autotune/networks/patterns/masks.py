@@ -54,9 +54,12 @@ def combined(s: Spelling, masks: Sequence[Mask], shape: tuple[int, ...]) -> tupl
 
 def _is_constant(s: Spelling, mask: Mask, shape: tuple[int, ...], causal: bool, alone: bool = False) -> bool:
     """Whether it is known to hide the later keys and no others, or else nothing."""
-    if not (mask.value.data and s.graph.knows_constants) or (causal and variables(*shape[2:])):
+    value = mask.value
+    while not causal and (view := s.maker(value, "view")):  # what hides nothing does so in any view
+        value = view.inputs[0]
+    if not (value.data and s.graph.knows_constants) or (causal and variables(*shape[2:])):
         return False
-    array = mask.value.array() if mask.fill is None else np.where(mask.value.array() == mask.keeps, 0, mask.fill)
+    array = value.array() if mask.fill is None else np.where(value.array() == mask.keeps, 0, mask.fill)
     array = array.astype(np.float64) * mask.factor
     if not causal:
         return not array.any()

@@ -10,7 +10,7 @@ import torch
 from autotune.language.expr import call
 from autotune.networks.definitions import indexing, joining, positions, writes
 from autotune.networks.graph import Value
-from autotune.networks.lengths import is_negative, least, most
+from autotune.networks.lengths import is_negative, least, most, same, same_shapes
 from autotune.networks.torch.converters.arithmetic import cast, mapped
 from autotune.networks.torch.converters.call import CONVERTERS, Call, axis_of, converts
 from autotune.networks.torch.symbols import require
@@ -67,7 +67,9 @@ def _start(start: int | None, length: int) -> int:
 @converts("slice.Tensor")
 def _slice(own: Call, x: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Value:
     axis = axis_of(x, dim)
-    first = _start(start, x.shape[axis])
+    first, unpadded = _start(start, x.shape[axis]), own.shared.get((_pad, x))
+    if unpadded and same(first, 0) and step == 1 and same_shapes(unpadded.shape, own.shape):
+        return unpadded  # CUDA's attention aligns the rows of a mask this way
     return own.sliced(x, axis, first, first + (own.shape[axis] - 1) * step + 1, step)
 
 
@@ -118,7 +120,9 @@ def _pad(mode: str, own: Call, x: Value, pads: Sequence[int], value: float = 0) 
         if is_negative(front) or is_negative(back):
             require(mode == "constant", "that crops")
             x = own.sliced(x, axis, most(0, -front), x.shape[axis] - most(0, -back))
-    return joining.pad(own.graph, x, [most(0, n) for n in before], [most(0, n) for n in after], mode, value)
+    padded = joining.pad(own.graph, x, [most(0, n) for n in before], [most(0, n) for n in after], mode, value)
+    own.shared[_pad, padded] = x if all(same(n, 0) for n in before) else None
+    return padded
 
 
 converts("constant_pad_nd")(partial(_pad, "constant"))

@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import TypeGuard
 
 from autotune.codegen import ir
+from autotune.codegen.approximations import normal_cdf
 from autotune.codegen.builder import Builder
 from autotune.codegen.ir import Memory, Value
 from autotune.codegen.long_sums import summing_loop
@@ -24,7 +25,6 @@ from autotune.language.expr import (
     Const,
     Expr,
     Reduce,
-    as_expr,
     call,
     common_type,
     volume,
@@ -106,15 +106,6 @@ def _is_product(expr: Expr) -> TypeGuard[Call]:
     return isinstance(expr, Call) and expr.op == "mul"
 
 
-def _normal_cdf(x: Expr) -> Expr:
-    """The tail is exp(-x²/2) times a polynomial, fitted for a relative error of 8e-7. A library's erfc is slower."""
-    t, tail = call("reciprocal", 1 + 0.26640625 * abs(x)), as_expr(-0.0657865656)
-    for coefficient in (0.184428098, -0.0535361442, 0.134709393, 0.0860498205, 0.107943099, 0.106191922):
-        tail = tail * t + coefficient
-    tail *= t * call("exp", -0.5 * x * x)
-    return call("where", x < 0, tail, 1 - tail)
-
-
 @lru_cache(maxsize=256)
 def _rounded_by_adding(value: Expr) -> Expr:
     """Quicker than a GPU's rounding, and as good for what then saturates in a byte."""
@@ -155,9 +146,11 @@ class Lowering:
         widen: int = 1,
         rolled_axes: int = 0,
         sum_dtype: str = "float32",
+        is_coarse: bool = False,
     ) -> None:
         """`given` replaces nodes. Scalar loads come from aligned vectors of up to `widen` elements.
-        The first `rolled_axes` axes of a sum stay loops; the others are unrolled.
+        The first `rolled_axes` axes of a sum stay loops; the others are unrolled. `is_coarse` suits values that
+        end as 16-bit floats.
         """
         self.builder = self._b = builder
         self._lanes = lanes
@@ -165,6 +158,7 @@ class Lowering:
         self._widen = widen
         self._rolled_axes = rolled_axes
         self._sum_dtype = sum_dtype
+        self._is_coarse = is_coarse
         self._values: dict[tuple[object, ...], Value] = {}
         self._loads: dict[tuple[object, ...], Value] = {}
         self._indices: dict[tuple[Value, int], Index] = {}
@@ -200,8 +194,12 @@ class Lowering:
         """Logic is done in `dtype`, the type that its result is wanted in."""
         args = expr.args
         if expr.op == "normal_cdf":
-            return self.values(_normal_cdf(*args), points, dtype)
-        match expr.op, *args:  # a code that saturates as in a byte, but stays a float
+            return self.values(normal_cdf(args[0], self._is_coarse), points, dtype)
+        match expr.op, *args:
+            case "maximum", x, Call("mul", (Const(-1), negated)) if x is negated and dtype == FLOAT32:
+                if self._b.device.kind == "cuda":  # where any instruction takes an absolute value for nothing
+                    return [ir.apply("abs", value) for value in self.values(x, points, dtype)]
+            # A code that saturates as in a byte, but stays a float.
             case "minimum", Call("maximum", (Call("add") as code, Const(-128 | 0) as low)), Const(127 | 255):
                 args = call("maximum", _rounded_by_adding(code), low), args[1]
         if expr.op.startswith("as_"):

@@ -133,11 +133,20 @@ def _narrow_pair(wide, narrow, d, high, low):
     return f"{d} = {high} << {16 if wide else 8} | {low};"
 
 
-@_rule(r"cvt\.rzi\.([su])8\.f32")
-def _to_byte(sign, d, a):
-    low, high = (-128, 127) if sign == "s" else (0, 255)
-    a = f"ptx::decode(ptx::f32, {a})"
-    return f"{d} = {a} != {a} ? 0 : {a} < {low} ? {low} : {a} > {high} ? {high} : (int){a};"
+def _saturated(a, kind):
+    low, high = {"s8": (-128, 127), "u8": (0, 255), "s32": (-(2**31), 2**31 - 1)}[kind]
+    return f"({a} != {a} ? 0 : {a} < {low} ? {low} : {a} > {high} ? {high} : (int){a})"
+
+
+@_rule(r"cvt\.rzi\.([su]8|s32)\.f32")
+def _to_whole(kind, d, a):
+    return f"{d} = {_saturated(f'ptx::decode(ptx::f32, {a})', kind)};"
+
+
+@_rule(r"cvt\.pack\.sat\.([su]8)\.s32\.b32")
+def _pack_bytes(kind, d, high, low, rest):
+    high, low = (f"({_saturated(f'(int){each}', kind)} & 0xff)" for each in (high, low))
+    return f"{d} = {rest} << 16 | {high} << 8 | {low};"
 
 
 @_rule(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2")

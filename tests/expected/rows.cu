@@ -11,7 +11,10 @@ __device__ __forceinline__ float from_lane_across(float value, int gap) {
   return __shfl_xor_sync(~0u, value, gap);
 }
 __device__ __forceinline__ f32x4 sub_f32x4(f32x4 a, f32x4 b) { return f32x4{a.s0 - b.s0, a.s1 - b.s1, a.s2 - b.s2, a.s3 - b.s3}; }
-__device__ __forceinline__ f32x4 exp_f32x4(f32x4 a) { return f32x4{__expf(a.s0), __expf(a.s1), __expf(a.s2), __expf(a.s3)}; }
+__device__ __forceinline__ float exponential(float a) {
+  float root; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(a * 0.7213475204f)); return root * root;
+}
+__device__ __forceinline__ f32x4 exp_f32x4(f32x4 a) { return f32x4{exponential(a.s0), exponential(a.s1), exponential(a.s2), exponential(a.s3)}; }
 __device__ __forceinline__ f32x4 add_f32x4(f32x4 a, f32x4 b) { return f32x4{a.s0 + b.s0, a.s1 + b.s1, a.s2 + b.s2, a.s3 + b.s3}; }
 __device__ __forceinline__ f32x4 mul_f32x4(f32x4 a, f32x4 b) { return f32x4{a.s0 * b.s0, a.s1 * b.s1, a.s2 * b.s2, a.s3 * b.s3}; }
 

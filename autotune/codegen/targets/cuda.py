@@ -8,8 +8,8 @@ from autotune.spec.dtypes import FLOAT8S, SIZES, DType
 
 _WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned"}
 _LIBRARY = ("tanh", "erf", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "pow", "fmod")
-_FUNCTIONS = {"exp": "__expf", "round": "rintf"} | {op: f"{op}f" for op in _LIBRARY}
-_INTRINSICS = {"nearest_tf32": ptx.NEAREST_TF32, "reciprocal": ptx.RECIPROCAL, "exp2": ptx.EXP2}
+_FUNCTIONS = {"abs": "fabsf", "round": "rintf"} | {op: f"{op}f" for op in _LIBRARY}
+_INTRINSICS = {"nearest_tf32": ptx.NEAREST_TF32, "reciprocal": ptx.RECIPROCAL, "exp": ptx.EXP, "exp2": ptx.EXP2}
 
 
 def _lanes_per_word(type: Type) -> int:
@@ -99,6 +99,19 @@ class CudaPrinter(Printer):
             return f"{vector}.s{word}"
         return f"({self.type(Type(type.dtype))})({vector}.s{word} >> {within * 8 * SIZES[type.dtype]})"
 
+    def cast(self, value: str, source: Type, target: Type) -> str:
+        is_to_bytes = source.dtype == "float32" and target.dtype in ("int8", "uint8")
+        if not (is_to_bytes and source.lanes > 1 and self.device.has_mma):
+            return super().cast(value, source, target)
+        pair, per_word, words = self._intrinsic(ptx.to_byte_pair(target.dtype)), _lanes_per_word(target), []
+        for first in range(0, source.lanes, per_word):
+            rest = f"{pair}(a.s{first + 2}, a.s{first + 3}, 0)" if per_word == 4 else "0"
+            words.append(f"({_WORDS[per_word]}){pair}(a.s{first}, a.s{first + 1}, {rest})")
+        return self._converting(value, source, target, self._of_words(target, words))
+
+    def _converting(self, value: str, source: Type, target: Type, result: str) -> str:
+        return f"{self._helper(f'{_short_name(source)}_to_{_short_name(target)}', target, [source], result)}({value})"
+
     def cast_to_whole(self, target: DType) -> str:
         return (
             f"return {self._intrinsic(ptx.to_byte(target))}(a);" if target.bits == 8 else super().cast_to_whole(target)
@@ -120,7 +133,7 @@ class CudaPrinter(Printer):
             if source.lanes == 1:
                 return f"(unsigned short){narrow}({value}, 0.0f)"
             result = self._of_words(target, [f"{narrow}(a.s{i}, a.s{i + 1})" for i in range(0, source.lanes, 2)])
-        return f"{self._helper(f'{_short_name(source)}_to_{_short_name(target)}', target, [source], result)}({value})"
+        return self._converting(value, source, target, result)
 
     def arithmetic(self, op: str, type: Type, args: list[str]) -> str:
         if type.lanes == 1:

@@ -97,6 +97,15 @@ def to_byte(dtype: str) -> Intrinsic:
 
 
 @cache
+def to_byte_pair(dtype: str) -> Intrinsic:
+    """Likewise, below the two bytes of `rest`. From sm_80 on it is one instruction, and a faster one."""
+    wholes = ".reg .b32 l, h; cvt.rzi.s32.f32 l, %1; cvt.rzi.s32.f32 h, %2;"
+    text = f"{{ {wholes} cvt.pack.sat.{MATRIX_TYPES[dtype]}.s32.b32 %0, h, l, %3; }}"
+    body = f'unsigned r; asm("{text}" : "=r"(r) : "f"(low), "f"(high), "r"(rest)); return r;'
+    return function(f"pair_to_{MATRIX_TYPES[dtype]}", "float low, float high, unsigned rest", body, returns="unsigned")
+
+
+@cache
 def extremum(op: str, is_native: bool) -> Intrinsic:
     """ "maximum" or "minimum", keeping a NaN as NumPy does."""
     if is_native:
@@ -132,6 +141,13 @@ EXP2 = function(
     "power_of_two",
     "float a",
     'float r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(a)); return r;',
+    returns="float",
+)
+# Squaring makes the subnormal results, in fewer instructions than __expf takes for them.
+EXP = function(
+    "exponential",
+    "float a",
+    'float root; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(a * 0.7213475204f)); return root * root;',
     returns="float",
 )
 # A NaN counts too, since it may hide another value of its thread.

@@ -15,18 +15,29 @@ from autotune.spec.index import ALWAYS, Guard, Index, as_index, below
 Known = Mapping[Expr, ir.Value]  # nodes of the outputs' bodies that a core has values for
 
 
+def uniform_values(b: Builder, problem: Contraction) -> Known:
+    """The compiler would repeat them after every store."""
+    once = Lowering(b)
+    return {term: once.values(term, [{}])[0] for term in problem.uniform_terms}
+
+
 class Epilogue:
     """Rows and columns are the outputs', and may lie outside them."""
 
     def __init__(
-        self, b: Builder, problem: Contraction, tile: Tile, row_point: Callable[[Index, Sequence[Axis]], Point] = spread
+        self,
+        b: Builder,
+        problem: Contraction,
+        tile: Tile,
+        row_point: Callable[[Index, Sequence[Axis]], Point] = spread,
+        uniform: Known | None = None,
     ) -> None:
+        """A block with several tiles may find its `uniform` values once."""
         self._b, self._problem, self._row_point = b, problem, row_point
         # An axis that the product lacks counts the splits, or has one element.
         self._site = {a: tile.split if a.extent > 1 else as_index(0) for each in problem.outputs for a in each.axes}
         self._site |= spread(tile.batch, problem.a.batch_axes)
-        once = Lowering(b)  # the compiler would repeat them after every store
-        self._uniform = {term: once.values(term, [{}])[0] for term in problem.uniform_terms}
+        self._uniform = uniform or uniform_values(b, problem)
 
     def point(self, row: Index, column: Index, lanes: int = 1) -> Point:
         rows, columns = self._problem.a.axes, self._problem.column_axes
@@ -81,7 +92,8 @@ class Epilogue:
         given = {problem.sum: sums, **self._uniform, **self._fetched(row, column), **known}
         for half, node in enumerate(problem.pair):
             given[node] = ir.join([ir.lane(sums, 2 * i + half) for i in range(lanes)])
-        lowering, point = Lowering(self._b, lanes, given=given), self.point(row, column, lanes)
+        is_coarse = all(each.dtype in ("float16", "bfloat16") for each in problem.outputs)
+        lowering, point = Lowering(self._b, lanes, given=given, is_coarse=is_coarse), self.point(row, column, lanes)
         first, *others = [lowering.values(each.body, [point])[0] for each in problem.outputs if each.body]
         for output, value in zip(problem.outputs[1:], others, strict=True):
             self._write(output, row, column, ir.splat(value, lanes))

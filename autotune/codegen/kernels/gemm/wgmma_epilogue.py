@@ -30,7 +30,11 @@ class Staging:
     def __init__(self, b: Builder, s: WgmmaShape, warps: Warps) -> None:
         self._b, self._s, self.warps, self.width = b, s, warps, s.own_columns
         self.streamed = s.reads.streamed if s.tma_store else None
-        self.columns = b.shared("by_column", "float32", len(s.reads.by_column) * s.groups * s.tile_n, s.layout.columns)
+        count = s.groups * s.tile_n
+        self.columns = {
+            read: b.shared("by_column", read.dtype.accumulator, count, s.layout.columns + 4 * count * at)
+            for at, read in enumerate(s.reads.by_column)
+        }
         self.arrived = Barriers(b, "arrived", s.groups if self.streamed else 0, s.layout.barriers + 16 * s.stages)
         self._boxes, rows, columns = s.stored_boxes
         shape = (s.groups * self._boxes * s.is_staged, rows, columns)
@@ -78,8 +82,10 @@ class Staging:
 class GroupEpilogue(Epilogue):
     """Making one starts its loads, which the main loop then hides."""
 
-    def __init__(self, b: Builder, s: WgmmaShape, staging: Staging, group: Index, tile: Tile) -> None:
-        super().__init__(b, s.problem, tile, pixel_of if s.patched else spread)
+    def __init__(
+        self, b: Builder, s: WgmmaShape, staging: Staging, group: Index, tile: Tile, uniform: Known | None = None
+    ) -> None:
+        super().__init__(b, s.problem, tile, pixel_of if s.patched else spread, uniform)
         self._s, self._staging, self._group, self._tile, warps = s, staging, group, tile, staging.warps
         self._row, self._column = staging.origin(group, tile)
         turns = ceil_div(staging.width, GROUP)
@@ -102,10 +108,10 @@ class GroupEpilogue(Epilogue):
         b, s, staging, group, warps = self._b, self._s, self._staging, self._group, self._staging.warps
         if s.persistent and self._held and not s.is_staged:
             warps.sync(group)  # the last tile's values may still be in use
-        for number, values in enumerate(self._held):
+        for columns, values in zip(staging.columns.values(), self._held, strict=True):
             for turn, column in self._own_columns():
                 with b.when(below(column, staging.width)):
-                    b.assign(staging.columns[self._column_at(number, column)], ir.cast(values[turn], "float32"))
+                    b.assign(columns[group * s.tile_n + column], ir.cast(values[turn], columns.element.dtype))
         if s.splits > 1:
             result = sum_across_cluster(result, warps, self._tile.split)
             if not s.is_staged:  # staging uses every value, but a store beyond the edge is skipped
@@ -151,9 +157,6 @@ class GroupEpilogue(Epilogue):
         for turn in self._b.unrolled("turn", ceil_div(self._staging.width, GROUP)):
             yield turn, turn * GROUP + self._staging.warps.member
 
-    def _column_at(self, number: int, column: Index) -> Index:
-        return (self._group + number * self._s.groups) * self._s.tile_n + column
-
     def _staged_at(self, row: Index, column: Index) -> list[Index]:
         """Of a pair, or of each of its two elements where they lie apart."""
         row, column, count = row - self._row, column - self._column, 1 + self._problem.is_swapped
@@ -161,11 +164,9 @@ class GroupEpilogue(Epilogue):
 
     def _fetched(self, row: Index, column: Index) -> dict[Expr, ir.Value]:
         b, staging = self._b, self._staging
+        first, lanes = self._group * self._s.tile_n + column - self._column, 2 // self._problem.fold
         values: dict[Expr, ir.Value] = {
-            read: b.load(
-                staging.columns, self._column_at(number, column - self._column), 2 // self._problem.fold, "float32"
-            )
-            for number, read in enumerate(self._s.reads.by_column)
+            read: b.load(columns, first, lanes, columns.element.dtype) for read, columns in staging.columns.items()
         }
         if staging.streamed:
             dtype, places = staging.streamed.dtype.accumulator, self._staged_at(row, column)

@@ -6,6 +6,7 @@ from functools import partial
 
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
+from autotune.codegen.kernels.gemm.epilogue import uniform_values
 from autotune.codegen.kernels.gemm.wgmma_epilogue import GroupEpilogue, Staging
 from autotune.codegen.kernels.gemm.wgmma_operands import Kept, Step, Streamed, fetch_step
 from autotune.codegen.kernels.gemm.wgmma_shape import WgmmaShape
@@ -64,9 +65,9 @@ class WgmmaKernel:
         if s.takes_turns:
             self._warps.begin_turns(group)
         b.await_inputs()
-        takers = s.groups // s.tile_groups
+        takers, uniform = s.groups // s.tile_groups, uniform_values(b, s.problem)
         for done, tile in self._scheduler.tiles(group % takers, takers):
-            epilogue = GroupEpilogue(b, s, self._staging, group, tile)
+            epilogue = GroupEpilogue(b, s, self._staging, group, tile, uniform)
             rows = partial(wgmma.own_rows, b, s.group_rows)
             sums = RowSums(b, s.problem.row_sums, s.group_rows // 32, rows) if s.problem.row_sums else None
             if 0 < s.chain < s.steps:

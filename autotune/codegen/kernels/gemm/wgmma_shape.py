@@ -40,9 +40,10 @@ def _epilogue_reads(problem: Contraction) -> EpilogueReads:
     output, reads = problem.output, [read for read in problem.epilogue_reads if read.tensor.dtype in _STAGED]
     alike = (read for read in reads if read.indices == output.axes and read.tensor.dtype == output.dtype)
     streamed = next((read for read in alike if read.tensor.shape == output.shape), None)
-    floats, rows = [read for read in reads if read.tensor.dtype in FLOATS and read.free_axes], set(problem.a.axes)
-    by_row = (read for read in floats if rows.issuperset(read.free_axes) and not problem.is_swapped)
-    return EpilogueReads(streamed, tuple(read for read in floats if rows.isdisjoint(read.free_axes)), tuple(by_row))
+    lines = [read for read in problem.epilogue_reads if read.tensor.dtype in (*FLOATS, "int32") and read.free_axes]
+    rows = set(problem.a.axes)
+    by_row = (read for read in lines if rows.issuperset(read.free_axes) and read.dtype.is_float)
+    return EpilogueReads(streamed, tuple(read for read in lines if rows.isdisjoint(read.free_axes)), tuple(by_row))
 
 
 class SharedLayout(NamedTuple):

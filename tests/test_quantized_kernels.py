@@ -51,11 +51,19 @@ def test_the_plain_cores_are_right():
 @pytest.mark.parametrize(
     ("workload", "device", "core", "fixed"),
     [
-        (WEIGHT_ONLY[0], HOPPER, "decoding_wgmma", {"split_k": 1, "tile_k": 256, "group_lines": 128}),
+        (
+            WEIGHT_ONLY[0],
+            HOPPER,
+            "decoding_wgmma",
+            {"split_k": 1, "tile_k": 256, "group_lines": 128, "instruction": "wgmma"},
+        ),
         (WEIGHT_ONLY[1], HOPPER, "decoding_wgmma", {"persistent": True, "multicast": "a"}),
         (WEIGHT_ONLY[3], HOPPER, "decoding_wgmma", {"split_k": 3, "store": "direct"}),
         (WEIGHT_ONLY[4], HOPPER, "decoding_wgmma", {"store": "tma"}),
         (WEIGHT_ONLY[5], HOPPER, "decoding_wgmma", {"tile_k": 128}),  # whose last step has a box beyond k
+        (WEIGHT_ONLY[1], HOPPER, "decoding_wgmma", {"instruction": "mma", "tile_m": 16, "group_lines": 128}),
+        (WEIGHT_ONLY[0], AMPERE, "small_batch_mma", {"columns": 32, "warps_k": 2, "warps_n": 2}),
+        (WEIGHT_ONLY[3], HOPPER, "small_batch_mma", {"rows": 16, "prefetch": 1}),
         (WEIGHT_ONLY[1], AMPERE, "mma", {"split_k": 2}),
         (WEIGHT_ONLY[6], replace(NVIDIA_OPENCL, max_threads=256), "mma", {}),
         (WEIGHT_ONLY[7], AMPERE, "mma", {}),
@@ -126,7 +134,7 @@ def test_qdq_rounds_between_the_two_activations():
 def test_all_of_a_gpus_configs_share_one_packed_weight():
     workload = "dense:m=16,n=512,k=1024,dtype=bfloat16,weight_dtype=uint4,group=128"
     candidates = random_configs(workload, H100, None, 12, pack_a=[False])
-    assert len({each.schedule for each in candidates}) == 4
+    assert len({each.schedule for each in candidates}) == 5
     [packing] = {each.plan.program().prepare for each in candidates}
     packed = sum(each.nbytes for each in candidates[0].plan.program().with_role("packed"))
     assert packed == 512 * (1024 // 2 + 8 * 4 + 4)

@@ -104,6 +104,18 @@ def mma(dtype: str) -> Intrinsic:
 
 
 @cache
+def narrow_mma(dtype: str) -> Intrinsic:
+    """16x8 accumulators over 16 of k, in the order that `wgmma` has them."""
+    kind = MATRIX_TYPES[dtype]
+    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
+    text += " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    outputs = ", ".join(f'"+f"(acc[{i}])' for i in range(4))
+    inputs = ", ".join(f'"r"({each})' for each in ("a.s0", "a.s1", "a.s2", "a.s3", "b0", "b1"))
+    body = f'$warp_asm("{text}"\n      : {outputs}\n      : {inputs});'
+    return _function("mma_16x8", "float* acc, $words a, unsigned b0, unsigned b1", body)
+
+
+@cache
 def decode_pair(dtype: str, centre: int, has_factors: bool) -> Intrinsic:
     """The four-bit codes at `pair` of each half of a word, less `centre`, as two 16-bit floats.
 

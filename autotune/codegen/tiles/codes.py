@@ -7,7 +7,7 @@ On a GPU, each four words hold a run of k in the order that tensor cores want: w
 every thread its own elements, and one mask takes out a pair.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,7 +19,7 @@ from autotune.codegen.tiles.atoms import OPERAND
 from autotune.codegen.tiles.operand import Operand
 from autotune.language.expr import Axis, Expr, Tensor
 from autotune.operators.quantization import FLOAT8, bits_of
-from autotune.spec.index import ALWAYS, Guard, Index, as_index, below
+from autotune.spec.index import ALWAYS, Guard, Index, below
 
 RUN_WORDS = 4
 SLICE = 16  # of k, in one tensor-core instruction
@@ -135,28 +135,25 @@ class FragmentDecoder:
                     memory, offset = factors_at(part // per_group, lane // 4 + 8 * half)
                     b.assign(self._factors[i * 2 + half], memory.vector(offset, 2))
         first_word, first_pair = i * 4 + part // per_run % 2 * 2, part % per_run * 2
+        both = [[ir.lane(self._factors[i * 2 + half], n) for n in range(2)] if self._factors else [] for half in (0, 1)]
         pairs = [
-            (self._words[first_word + half], first_pair + later, self._factors[i * 2 + half] if self._factors else None)
-            for later in range(2)
-            for half in range(2)
+            (self._words[first_word + half], first_pair + later, both[half]) for later in (0, 1) for half in (0, 1)
         ]
-        return self._in_halves(pairs) if self._codes.stays_in_halves else self._through_floats(pairs)
+        return decoded_square(b, self._codes, pairs)
 
-    def _in_halves(self, pairs: list[tuple[ir.Load, Index, ir.Load | None]]) -> ir.Value:
-        decode = ptx_ampere.decode_pair(self._codes.dtype, self._codes.centre, bool(self._factors))
-        words = (
-            decode(word, at, *(ir.lane(factors, n) for n in range(2) if factors), returns=word.type)
-            for word, at, factors in pairs
-        )
-        return ir.join([self._b.let("pair", each) for each in words])
 
-    def _through_floats(self, pairs: list[tuple[ir.Load, Index, ir.Load | None]]) -> ir.Value:
-        codes, values = self._codes, []
-        for word, at, factors in pairs:
-            both = [ir.cast(ir.lane(factors, n), "float32") for n in range(2) if factors]
-            for second in (as_index(0), as_index(per_word(codes.code_type) // 2)):
-                values.append(codes.decoded(self._b, word, ir.Count(at + second, ir.Type("int32")), both))
-        return ptx_ampere.AS_WORDS(ir.cast(ir.join(values), codes.dtype), returns=OPERAND)
+def decoded_square(b: Builder, codes: Coded, pairs: Sequence[tuple[ir.Value, Index, list[ir.Value]]]) -> ir.Value:
+    """An operand for tensor cores. Each of its four pairs comes as a word, its place in that, and any factors."""
+    if codes.stays_in_halves:
+        decode = ptx_ampere.decode_pair(codes.dtype, codes.centre, bool(codes.factors))
+        words = (decode(word, at, *factors, returns=ir.Type("uint32")) for word, at, factors in pairs)
+        return ir.join([b.let("pair", each) for each in words])
+    values = []
+    for word, at, factors in pairs:
+        both = [ir.cast(each, "float32") for each in factors]
+        for second in (0, per_word(codes.code_type) // 2):
+            values.append(codes.decoded(b, word, ir.Count(at + second, ir.Type("int32")), both))
+    return ptx_ampere.AS_WORDS(ir.cast(ir.join(values), codes.dtype), returns=OPERAND)
 
 
 def centre_of(code_type: str, has_factors: bool) -> int:

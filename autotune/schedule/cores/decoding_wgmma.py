@@ -19,6 +19,7 @@ from autotune.spec.integers import ceil_div
 from autotune.spec.sizes import lowest
 
 _BOX_K = 64
+_MOST_ROWS_BY_WARPS = 32
 
 
 def _applies(setting: Setting) -> bool:
@@ -39,6 +40,7 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
     lines = knobs.choice("tile_n", covering((64, 128), problem.n))
     groups = lines // knobs.choice("group_lines", covering((64, 128), lines))
     rows = knobs.choice("tile_m", covering([n for n in WIDTHS if n * lines // groups <= 64 * 256], problem.m))
+    instruction = knobs.choice("instruction", ("wgmma", "mma") if rows <= _MOST_ROWS_BY_WARPS else ("wgmma",))
     # A step's words fill a line of 64 or 128 bytes.
     boxes = knobs.choice("tile_k", covering((512 // bits, 1024 // bits), problem.k)) // _BOX_K
     tiles, steps = setting.tiles(rows, lines), ceil_div(problem.k, boxes * _BOX_K)
@@ -65,6 +67,7 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
         tma_store=knobs.choice("store", stores(_swapped(problem))) == "tma",
         prefetch=knobs.choice("prefetch", covering((0, 2, 4, 8, 16, 64), steps)),
         band=common.choose_band(replace(setting, problem=_swapped(problem)), knobs, lines, rows),
+        by_warps=instruction == "mma",
     )
     return [*common.packing_stages(problem, device), core]
 
@@ -73,7 +76,8 @@ def _suggest(setting: Setting) -> Iterator[Config]:
     for rows, lines, splits in itertools.product((16, 32, 64, 128, 256), (64, 128), (1, 2, 4)):
         for tile_k, kib in ((128, 200), (256, 80)):  # room for one block on a compute unit, or two
             config = {"tile_m": rows, "tile_n": lines, "tile_k": tile_k, "split_k": splits, "prefetch": 4, "band": 8}
-            yield {**config, "stages": int(kib * 1024 / tile_k / (2 * rows + lines)), "overlap": "start"}
+            stages = int(kib * 1024 / tile_k / (2 * rows + lines))
+            yield {**config, "instruction": "mma", "stages": stages, "overlap": "start"}
 
 
 DECODING_WGMMA = Core("decoding_wgmma", _applies, _stages, _suggest)

@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Iterator
 
 from autotune.codegen.kernels.gemm.small_batch import SmallBatch, run_of
+from autotune.codegen.kernels.gemm.small_batch_mma import SmallBatchMma
 from autotune.codegen.plan import Stage
+from autotune.codegen.tiles.atoms import ROW_TEAM
 from autotune.codegen.tiles.codes import Coded
 from autotune.schedule.cores.common import VECTORS, Core, Setting, block_sizes, choose_splits, with_splits
 from autotune.schedule.knobs import Config, Knobs, covering
@@ -12,6 +14,11 @@ from autotune.spec.integers import ceil_div
 from autotune.spec.sizes import lowest
 
 _MOST_ROWS = 64
+
+
+def _choose_prefetch(setting: Setting, knobs: Knobs, steps: int, splits: int) -> int:
+    may_prefetch = setting.device.has_dependent_launch and setting.problem.b.tensor.is_constant
+    return knobs.choice("prefetch", covering((0, 1, 2, 4, 8), ceil_div(steps, splits))) if may_prefetch else 0
 
 
 def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
@@ -33,9 +40,7 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
         "unroll", covering([n for n in (1, 2, 4, 8) if n == 1 or n * rows * columns * run <= 1024], steps)
     )
     splits = choose_splits(setting, knobs, setting.tiles(rows, columns * teams), steps)
-    may_prefetch = device.has_dependent_launch and problem.b.tensor.is_constant
-    prefetch = knobs.choice("prefetch", covering((0, 1, 2, 4, 8), ceil_div(steps, splits))) if may_prefetch else 0
-    shape = (rows, columns, tile_k, teams, vector, unroll, splits, prefetch)
+    shape = (rows, columns, tile_k, teams, vector, unroll, splits, _choose_prefetch(setting, knobs, steps, splits))
     return with_splits(problem, splits, device, lambda part: SmallBatch(part, *shape))
 
 
@@ -53,3 +58,33 @@ def _applies(setting: Setting) -> bool:
 
 
 SMALL_BATCH = Core("small_batch", _applies, _stages, _suggest, sums_rows=True, reads_elements=True)
+
+
+def _mma_applies(setting: Setting) -> bool:
+    """A thread's run of codes must have one pair of factors."""
+    a, b = setting.problem.a, setting.problem.b
+    if not (setting.device.has_mma and isinstance(b, Coded) and _applies(setting)):
+        return False
+    return b.suits_tensor_cores and a.dtype == b.dtype and (not b.factors or b.group % run_of(b, 0) == 0)
+
+
+def _mma_stages(setting: Setting, knobs: Knobs) -> list[Stage]:
+    problem, device, run = setting.problem, setting.device, run_of(setting.problem.b, 0)
+    rows = knobs.choice("rows", covering((1, 2, 4, 8, 16, 32), problem.m))
+    columns = knobs.choice("columns", covering([n for n in range(16, 129, 16) if n * rows <= 2048], problem.n))
+    warps = [threads // 32 for threads in block_sizes(device, 1024)]
+    along = knobs.choice("warps_k", covering(warps, ceil_div(problem.k, ROW_TEAM * run)))
+    teams = knobs.choice("warps_n", covering([n for n in warps if n * along in warps], ceil_div(problem.n, columns)))
+    steps = ceil_div(problem.k, ROW_TEAM * along * run)
+    unroll = knobs.choice("unroll", covering([n for n in (1, 2, 4, 8) if n * columns <= 256], steps))
+    splits = choose_splits(setting, knobs, setting.tiles(rows, columns * teams), steps)
+    shape = (rows, columns, ROW_TEAM * along, teams, 8, unroll, splits, _choose_prefetch(setting, knobs, steps, splits))
+    return with_splits(problem, splits, device, lambda part: SmallBatchMma(part, *shape))
+
+
+def _mma_suggest(setting: Setting) -> Iterator[Config]:
+    for rows, columns, warps in itertools.product((8, 16), (16, 32, 64), (4, 8, 16)):
+        yield {"rows": rows, "columns": columns, "warps_k": warps, "unroll": 64 // columns, "overlap": "start"}
+
+
+SMALL_BATCH_MMA = Core("small_batch_mma", _mma_applies, _mma_stages, _mma_suggest, reads_elements=True)

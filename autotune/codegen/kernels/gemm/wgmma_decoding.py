@@ -3,6 +3,7 @@
 The tile's rows are then the weight's lines, and its columns the rows of x, of which there may be as few as eight.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -11,9 +12,10 @@ from autotune.codegen.builder import Builder
 from autotune.codegen.kernels.gemm.wgmma import Wgmma
 from autotune.codegen.kernels.gemm.wgmma_operands import Step, Streamed
 from autotune.codegen.profile import register_limit
+from autotune.codegen.targets import ptx_ampere
 from autotune.codegen.tiles import tma, wgmma
 from autotune.codegen.tiles.atoms import K_BYTES, OPERAND
-from autotune.codegen.tiles.codes import Coded, FragmentDecoder, per_word
+from autotune.codegen.tiles.codes import SLICE, Coded, FragmentDecoder, per_word
 from autotune.codegen.tiles.operand import Operand
 from autotune.codegen.tiles.registers import RegisterTile
 from autotune.codegen.tiles.scheduler import Tile
@@ -26,6 +28,8 @@ from autotune.spec.integers import ceil_div, round_up
 @dataclass(frozen=True)
 class DecodingWgmma(Wgmma):
     kernel_name = "contraction_decoding_wgmma"
+
+    by_warps: bool = False  # `mma.sync` in place of `wgmma`, which takes as long for 8 columns as for 64
 
     @property
     def codes(self) -> Coded:
@@ -72,7 +76,9 @@ class DecodingWgmma(Wgmma):
         return self.steps * (self.word_bytes + self.factor_bytes), super()._load_costs()[1]
 
     def _instruction_cycles(self) -> float:
-        return max(self.tile_n / 2, 4 * self.codes.square_cycles) * (1.2 if self.groups == 1 else 1)
+        if self.by_warps:
+            return max(self.tile_n, 3 * self.codes.square_cycles) * (1.2 if self.groups == 1 else 1)
+        return max(self.tile_n / 2, 6 * self.codes.square_cycles) * (1.2 if self.groups == 1 else 1)
 
     @property
     def needed_registers(self) -> int:
@@ -145,15 +151,38 @@ class _Decoded(Streamed):
             return self._factor(step, group, first + line)
 
         for piece in b.unrolled("piece", pieces):
-            wgmma.await_previous(b)  # which frees the registers of the piece before last
+            if not s.by_warps:
+                wgmma.await_previous(b)  # which frees the registers of the piece before last
             left = b.registers("left", OPERAND, squares * slices)
             for i in b.unrolled("i", squares):
                 first = first_row + i * 64 + b.thread // 32 % 4 * 16
                 for part in b.unrolled("part", slices):
                     places = partial(words_at, first), partial(factors_at, first)
                     b.assign(left[i * slices + part], decoder.fragment(i, piece * slices + part, *places))
-            lines, skipped = right.lines(step, piece * slices // per_box, as_index(0)), piece * slices % per_box
-            wgmma.start_from_registers(accumulators, s.swizzle, left, lambda _: lines, skipped)  # noqa: B023
+            box, skipped = piece * slices // per_box, piece * slices % per_box
+            if s.by_warps:
+                self._multiply_by_warps(accumulators, left, partial(right.element, step, box), skipped)
+            else:
+                lines = right.lines(step, box, as_index(0))
+                wgmma.start_from_registers(accumulators, s.swizzle, left, lambda _: lines, skipped)  # noqa: B023
+
+    def _multiply_by_warps(
+        self, accumulators: RegisterTile, left: ir.Memory, right: Callable[[Index, Index], ir.Pointer], skipped: Index
+    ) -> None:
+        """One `ldmatrix` brings two slices of eight columns."""
+        b, s, lane = self._b, self._shape, self._b.thread % 32
+        squares, bands = s.group_rows // 64, s.tile_n // 8
+        slices, multiply = left.size // squares, ptx_ampere.narrow_mma(s.codes.dtype)
+        for both in b.unrolled("both", slices // 2):
+            for band in b.unrolled("band", bands):
+                loaded = b.registers("right", OPERAND, 1)
+                source = right(band * 8 + lane % 8, (skipped + both * 2) * SLICE + lane // 8 * 8)
+                b.emit(ptx_ampere.load_matrices(False)(loaded.pointer(), source))
+                for part in range(2):
+                    for i in b.unrolled("i", squares):
+                        sums = accumulators.memory.pointer((i * bands + band) * 4)
+                        words = (ir.lane(loaded[0], 2 * part + n) for n in range(2))
+                        b.emit(multiply(sums, left[i * slices + both * 2 + part], *words))
 
 
 def _view(operand: Operand) -> tma.View:

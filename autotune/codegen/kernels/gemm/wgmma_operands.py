@@ -42,6 +42,9 @@ class Streamed:
     def lines(self, step: Step, box: Index, first: Index) -> Lines:
         return Lines(self._tile.line(step.slot.stage * self._s.boxes + box, first))
 
+    def element(self, step: Step, box: Index, line: Index, k: Index) -> ir.Pointer:
+        return self._tile.memory.pointer(self._tile.offset(step.slot.stage * self._s.boxes + box, line, k))
+
     def multiply(self, accumulators: RegisterTile, step: Step, first_row: Index, right: "Streamed") -> None:
         """Starts a step's products, as the left operand."""
         s, columns = self._s, partial(right.lines, step)

@@ -18,6 +18,7 @@ import autotune
 from autotune.cli import main
 from autotune.cli.sources import parse_shapes
 from autotune.jobs.bench_model import sampler_of
+from autotune.measure.turns import exclusive_use
 from autotune.networks.ends import drawn
 from autotune.runtime.targets import open_device, resolve
 
@@ -47,7 +48,7 @@ with tempfile.TemporaryDirectory() as name:
     for array, file in zip(given, files, strict=False):
         array.tofile(file)
     in_c, in_python = [], []
-    with device.current():
+    with exclusive_use(resolve("cuda")), device.current():
         sample = sampler_of(network, device, inputs)
         for _ in range(TURNS):
             in_c.append(float(subprocess.check_output([folder / "run", folder / "network.weights", *files]).split()[0]))

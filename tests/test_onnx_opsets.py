@@ -24,6 +24,7 @@ AS_ONNX_RUNTIME = {
     "a scalar axis to add": (13, lambda m, x: m.Unsqueeze(x, 0)),
     "a length that float32 rounds down": (13, lambda m, x: m.Resize(x, "", [1, 1, 1, 1.99999], mode="linear")),
     "a scale that changes no length": (13, lambda m, x: m.Resize(x, "", [1, 1, 1, 1.3], mode="linear")),
+    "fewer indices than elements": (13, lambda m, x: m.GatherElements(x, np.int64([[[[-1, 0]]]]), axis=-1)),
     "a global pool of sequences": (13, lambda m, x: m.GlobalMaxPool(m.Reshape(x, [1, 3, 6]))),
 }
 

@@ -62,6 +62,8 @@ def computed(node: onnx.NodeProto, inputs: list[Any], opsets: Mapping[str, int])
         x, axes = call.x.array().astype(np.float64), tuple(call.numbers("axes", (0, 2, 3)))
         deviation = x.std(axes, keepdims=True) + call.setting("epsilon", 1e-9)
         return [rounded((x - x.mean(axes, keepdims=True)) / deviation, call.x.dtype)]
+    if op == "GatherElements":  # before onnx 1.24, the evaluator fails where the indices are the shorter
+        return [_gathered(call.x.array(), inputs[1].array(), call.setting("axis", 0))]
     require(opset >= _EVALUATED_FROM.get(op, 1), f"before opset {_EVALUATED_FROM.get(op)}")
     if op == "ConvTranspose":  # the evaluator gets these wrong
         require(call.setting("group", 1) == 1, "with groups")
@@ -69,6 +71,15 @@ def computed(node: onnx.NodeProto, inputs: list[Any], opsets: Mapping[str, int])
     if call.op == "com.microsoft.QuantizeLinear":  # the standard's, for opsets that lack its types
         node, opset = helper.make_node(op, node.input, node.output, axis=call.setting("axis", 1)), 21
     return _by_the_evaluator(node, inputs, {**opsets, "": max(opset, _EVALUATED_AS.get(op, 1))})
+
+
+def _gathered(x: Any, indices: Any, axis: int) -> Value:
+    places = list(np.indices(indices.shape, sparse=True))
+    try:
+        places[axis] = indices
+        return Value.of(x[tuple(places)])
+    except IndexError as error:
+        raise Unsupported(f"on these constants ({error})") from None
 
 
 def rounded(array: Any, dtype: str) -> Value:

@@ -85,7 +85,9 @@ class _Input(_Banded):
 
 
 class Harness:
-    def __init__(self, device: Device, problem: Problem) -> None:
+    def __init__(self, device: Device, problem: Problem, sample_seconds: float = 1e-3) -> None:
+        """`sample_seconds` is what a sample should last on CUDA."""
+        self.sample_seconds = sample_seconds
         self.device, self.checkers = device, checkers(device, problem)
         self.sets = input_sets(device.info, sum(data.nbytes for data in problem.inputs.values()))
         self.inputs = {name: _Input(device, problem, data, self.sets) for name, data in problem.inputs.items()}
@@ -98,10 +100,14 @@ class Harness:
         right = [trial for trial in trials if trial.passes_once()]
         for trial in right:
             trial.calibrate()
-        for turn in range(rounds):
-            for trial in right:
-                if turn < 2 or trial.rough_seconds < _LONGEST_SAMPLE_SECONDS:
-                    trial.sample()
+        quick = [trial for trial in right if trial.rough_seconds < _LONGEST_SAMPLE_SECONDS]
+        turns = [trial for turn in range(rounds) for trial in (right if turn < 2 else quick)]
+        if any(program.with_role("updated") for program in programs):
+            for trial in turns:
+                trial.sample()
+        else:
+            for trial, seconds in zip(turns, self.device.time_in_turns([each.timer for each in turns]), strict=True):
+                trial.note(seconds)
         for trial in right:
             trial.check()  # back-to-back calls bring out races that one call does not
         return [trial.result() for trial in trials]
@@ -181,7 +187,7 @@ class Trial:
         self.rough_seconds = max(time.perf_counter() - start, _SHORTEST_SECONDS)
 
         # Whole turns through the sets, long enough to drown the cost of starting them; fewer for a slow kernel.
-        wanted = 1e-3 if device.info.kind == "cuda" else 4e-3
+        wanted = self._harness.sample_seconds if device.info.kind == "cuda" else 4e-3
         turns = ceil_div(min(64, math.ceil(wanted / self.rough_seconds)), len(sets))
         self.calls = max(1, min(turns * len(sets), int(_LONGEST_SAMPLE_SECONDS / self.rough_seconds)))
         self.calls = min(self.calls, len(sets)) if self._updated else self.calls
@@ -191,10 +197,14 @@ class Trial:
             for call in range(calls):
                 executor.launch(sets[(call + 1) % len(sets)], stream)
 
-        self._timer = device.timer(enqueue)
+        self.timer = device.timer(enqueue)
 
     def sample(self) -> float:
-        seconds, self._latest = self._timer(self._restore) if self._updated else self._timer(), self.calls
+        return self.note(self.timer(self._restore) if self._updated else self.timer())
+
+    def note(self, seconds: float) -> float:
+        """Takes a time of its timer, and gives that of one call."""
+        self._latest = self.calls
         self._seconds.append(max(seconds / self.calls, _SHORTEST_SECONDS))
         return self._seconds[-1]
 

@@ -16,6 +16,8 @@ from autotune.measure.protocol import sliced
 from autotune.runtime.targets import Target, open_device
 from autotune.spec.errors import AutotuneError, DeviceMemoryError
 
+_SAMPLE_SECONDS = 4e-4  # shorter than a benchmark's: starting a graph adds the same to every config
+
 
 class _Server:
     def __init__(self, target: Target, architecture: str) -> None:
@@ -45,7 +47,8 @@ class _Server:
         with device.current():
             if isinstance(request, messages.Load):
                 self._harnesses = {number: kept for number, kept in self._harnesses.items() if number in request.keep}
-                self._harnesses[request.number] = Harness(device, sliced(self._held, request.inputs, request.expected))
+                problem = sliced(self._held, request.inputs, request.expected)
+                self._harnesses[request.number] = Harness(device, problem, _SAMPLE_SECONDS)
                 return Reply()
             harness = self._harnesses[request.number]
             return Reply(measurements=harness.measure(request.programs, request.binaries, request.rounds))

@@ -82,6 +82,9 @@ class Device(Protocol):
 
     def timer(self, enqueue: Callable[[Stream], None]) -> Timer: ...
 
+    def time_in_turns(self, timers: Sequence[Timer]) -> list[float]:
+        """What calling each of its timers would give. One may come several times."""
+
     def profile(self, calls: Sequence[Call], sizes: Sizes, rounds: int) -> list[float]:
         """The seconds that each call adds to the time of those before it, as a median of the rounds."""
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
@@ -83,6 +84,14 @@ class _Allocation:
 
     def part(self, offset: int, nbytes: int) -> int:
         return self.handle + offset
+
+
+class _GraphTimer:
+    def __init__(self, device: "CudaDevice", enqueue: Callable[[int], None]) -> None:
+        self._device, self.graph = device, device.capture(enqueue, owner=self)
+
+    def __call__(self, reset: Callable[[], None] = lambda: None) -> float:
+        return self._device.time_in_turns([self], reset)[0]
 
 
 class CudaDevice:
@@ -217,24 +226,25 @@ class CudaDevice:
         return graph
 
     def timer(self, enqueue: Callable[[int], None]) -> Timer:
-        stream = self.stream
-        start, end = (ok(driver.cuEventCreate(0)) for _ in range(2))
+        return _GraphTimer(self, enqueue)
 
-        def seconds(reset: Callable[[], None] = lambda: None) -> float:
+    def time_in_turns(self, timers: Sequence[Any], reset: Callable[[], None] = lambda: None) -> list[float]:
+        """An untimed replay keeps the device busy while the host submits the first, and each does so for the next."""
+        stream, events = self.stream, [ok(driver.cuEventCreate(0)) for _ in range(len(timers) + 1)]
+        try:
             reset()
-            # The first replay keeps the device busy while the host submits the timed one.
-            ok(driver.cuGraphLaunch(graph, stream))
+            for timer in timers[:1]:
+                ok(driver.cuGraphLaunch(timer.graph, stream))
             reset()
-            ok(driver.cuEventRecord(start, stream))
-            ok(driver.cuGraphLaunch(graph, stream))
-            ok(driver.cuEventRecord(end, stream))
+            ok(driver.cuEventRecord(events[0], stream))
+            for timer, end in zip(timers, events[1:], strict=True):
+                ok(driver.cuGraphLaunch(timer.graph, stream))
+                ok(driver.cuEventRecord(end, stream))
             self.synchronize(stream)
-            return ok(driver.cuEventElapsedTime(start, end)) / 1e3
-
-        graph = self.capture(enqueue, owner=seconds)
-        for event in (start, end):
-            self.free_with(seconds, driver.cuEventDestroy, event)
-        return seconds
+            return [ok(driver.cuEventElapsedTime(*pair)) / 1e3 for pair in pairwise(events)]
+        finally:
+            for event in events:
+                driver.cuEventDestroy(event)
 
     def profile(self, calls: Sequence[Call], sizes: Sizes, rounds: int) -> list[float]:
         """Times graphs that grow by one kernel, since an event between two would end their overlap.

@@ -379,6 +379,9 @@ class OpenCLDevice:
 
         return seconds
 
+    def time_in_turns(self, timers: Sequence[Timer]) -> list[float]:
+        return [timer() for timer in timers]
+
     def profile(self, calls: Sequence[Call], sizes: Sizes, rounds: int) -> list[float]:
         """On a CPU the gap before a kernel counts as its own. On a GPU that gap is the host's."""
         queue, samples = cl.CommandQueue(self.context, self._device, cl.command_queue_properties.PROFILING_ENABLE), []

@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import lru_cache
 
 from autotune.codegen.kernels.map import Map
 from autotune.codegen.plan import Stage
-from autotune.language.expr import Access, Tensor
+from autotune.language.expr import Access, Axis, Tensor, substitute
 from autotune.language.linear import linear
 from autotune.operators.task import Task
 from autotune.schedule.cores.common import block_sizes
@@ -14,6 +15,7 @@ from autotune.schedule.registry import Schedule
 from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import SIZES
 from autotune.spec.integers import ceil_div
+from autotune.spec.sizes import varies
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64)
 
@@ -28,15 +30,34 @@ def _source_axis(output: Tensor) -> tuple[int, bool]:
     return axis, 0 < outer[axis] < last
 
 
+def _interleaves(output: Tensor, device: DeviceInfo) -> bool:
+    """Whether it turns a few planes into pixels that are narrower than a vector, as of an RGB image."""
+    is_narrow = not device.is_cpu and len(output.shape) > 1 and not varies(output.shape[-1])
+    is_narrow = is_narrow and output.shape[-1] * SIZES[output.dtype] < 16
+    return is_narrow and _source_axis(output) == (len(output.shape) - 2, True)
+
+
+@lru_cache(maxsize=64)
+def _flat(output: Tensor) -> Tensor:
+    """With its last two axes as one, so that stores fill whole sectors."""
+    *outer, pixel, channel = output.axes
+    both = Axis(pixel.extent * channel.extent, pixel.name)
+    assert output.body is not None
+    body = substitute(output.body, {pixel: both // channel.extent, channel: both % channel.extent})
+    return Tensor(output.name, (*output.shape[:-2], both.extent), output.dtype, (*outer, both), body)
+
+
 def _stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:
     output = task.definition.output
+    is_flat = _interleaves(output, device) and knobs.choice("flat", (False, True))
+    output = _flat(output) if is_flat else output
     shape, widest = output.shape, 16 // SIZES[output.dtype]
     tile, patch = [1] * len(shape), [1] * len(shape)
     tile[-1] = knobs.choice(
         "vector", covering([n for n in _POWERS if n <= (16 if device.is_cpu else widest)], shape[-1])
     )
     widen = tile[-1]
-    if len(shape) > 1:
+    if len(shape) > 1 and not is_flat:
         axis, is_transpose = _source_axis(output)
         tile[axis] = knobs.choice("lines", covering([n for n in _POWERS[:5] if n * tile[-1] <= 128], shape[axis]))
         if is_transpose:
@@ -54,7 +75,8 @@ def _suggest(task: Task, device: DeviceInfo) -> Iterator[Config]:
     vector = min(8, widest) if is_transpose else widest
     for across, threads in itertools.product((8, 16), (256, 128, 64)):
         lines = vector if is_transpose else 1
-        yield {"vector": vector, "lines": lines, "patch_across": across, "patch_down": 16, "threads": threads}
+        config = {"vector": vector, "lines": lines, "patch_across": across, "patch_down": 16, "threads": threads}
+        yield {**config, "flat": True}
 
 
 SCHEDULES = [Schedule("contiguous.tiled", "contiguous", lambda task, device: True, _stages, _suggest)]

@@ -5,7 +5,8 @@ After x and w come those of `scales`, `zeros`, `bias`, `residual`, `SCALING` and
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -201,9 +202,12 @@ def define(
 
     def element(*axes: Axis) -> Expr:
         y: Expr = product(left, right, *axes)
-        if "scales" in inputs and not values["group"]:
-            y = y * inputs["scales"][flat(axes[-channel_axes:]), 0]
-        y = y * number("x_scale", axes[0]) if "x_scale" in inputs else y
+        factors: list[Expr] = (
+            [inputs["scales"][flat(axes[-channel_axes:]), 0]] if "scales" in inputs and not values["group"] else []
+        )
+        factors += [number("x_scale", axes[0])] if "x_scale" in inputs else []
+        # One scale for all rows meets a line's once, and not at every element.
+        y = reduce(mul, [reduce(mul, factors)] if factors and values["x_scale"] == "one" else factors, y)
         residual = less_zero("residual", *axes) if "residual" in inputs else C
         residual = residual * number("residual_scale", axes[0]) if "residual_scale" in inputs else residual
         operands, rest = [y, inputs["bias"][axes[-channel_axes:]] if "bias" in inputs else B, residual], epilogue

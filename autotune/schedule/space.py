@@ -129,7 +129,7 @@ class Space:
     @cached_property
     def suggestions(self) -> list[Candidate]:
         """With the experiments. The best estimate first."""
-        task, device = self.task.whole, self.device
+        task, device = self.task.timed if self.task.point else self.task, self.device
         more = (self.adapt(each.name, config) for each in self._templates for config in each.experiments(task, device))
         return self._suggested(self.schedules, filter(None, more))
 

@@ -3,9 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 
-from autotune.codegen.kernels.gemm.problem import Contraction
 from autotune.codegen.kernels.gemm.wgmma_decoding import DecodingWgmma
 from autotune.codegen.plan import Stage
 from autotune.codegen.tiles import tma
@@ -28,11 +26,6 @@ def _applies(setting: Setting) -> bool:
     return setting.device.has_wgmma and isinstance(b, Coded) and b.suits_tensor_cores and is_dense
 
 
-@lru_cache(maxsize=256)
-def _swapped(problem: Contraction) -> Contraction:
-    return replace(problem, a=problem.b, b=problem.a, is_swapped=True)
-
-
 def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
     problem, device = setting.problem, setting.device
     assert isinstance(problem.b, Coded)
@@ -52,7 +45,7 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
     steps, fitting = ceil_div(steps, splits), device.shared_bytes // (boxes * (128 * rows + 8 * bits * lines))
     ring = knobs.choice("stages", [n for n in STAGES if min(2, steps) <= n <= min(fitting, steps * (1 + persistent))])
     core = DecodingWgmma(
-        _swapped(problem),
+        problem.swapped,
         tile_m=lines,
         tile_n=rows,
         swizzle=2 * _BOX_K,
@@ -64,9 +57,9 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
         pair_m=1 + (multicast == "a"),
         pair_n=1,
         persistent=persistent,
-        tma_store=knobs.choice("store", stores(_swapped(problem))) == "tma",
+        tma_store=knobs.choice("store", stores(problem.swapped)) == "tma",
         prefetch=knobs.choice("prefetch", covering((0, 2, 4, 8, 16, 64), steps)),
-        band=common.choose_band(replace(setting, problem=_swapped(problem)), knobs, lines, rows),
+        band=common.choose_band(replace(setting, problem=problem.swapped), knobs, lines, rows),
         by_warps=instruction == "mma",
     )
     return [*common.packing_stages(problem, device), core]

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from autotune.codegen.kernels.gemm.patches import SQUARE, extents_of, patches_of
 from autotune.codegen.kernels.gemm.problem import Contraction
@@ -49,13 +50,23 @@ def _fewest_rows(setting: Setting, rows: int, groups: int, width: int, pair_m: i
     return next(useful, rows)
 
 
-def _widths(groups: int, group_rows: int, has_chains: bool, lends: bool) -> list[int]:
-    return [width for width in WIDTHS if width <= widest_tile(groups, group_rows, has_chains, lends)]
+def _widths(problem: Contraction, groups: int, group_rows: int, has_chains: bool, lends: bool) -> list[int]:
+    every = range(8, 257, 8) if problem.is_swapped and problem.a.size == 2 else WIDTHS
+    return [width for width in every if width <= widest_tile(groups, group_rows, has_chains, lends)]
+
+
+def _may_swap(problem: Contraction) -> bool:
+    """A tile's rows come in sixty-fours and its columns in eights, so swapped it fits more numbers of rows."""
+    a, b = problem.a, problem.b
+    is_plain = not (problem.pair or problem.row_sums or problem.places) and a.dtype == b.dtype and a.size <= 2
+    return is_plain and len(a.axes) == len(b.axes) == len(a.k_axes) == 1 and len(problem.outputs) == 1
 
 
 def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
     """With `chain_bytes`, tensor cores sum about that much of k at a time, which takes twice the registers."""
     problem, device = common.choose_k_layout(setting.problem, knobs, has_views), setting.device
+    if _may_swap(problem) and knobs.choice("swap", (False, True)):
+        setting = replace(setting, problem=(problem := problem.swapped))
     if (patches := patches_of(problem)) and not knobs.choice("patches", (False, True)):
         patches = None
     extents, taps = extents_of(problem, patches), problem.taps
@@ -75,7 +86,7 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
     turns = may_take_turns and knobs.choice("turns", (False, True))
     groups = 1 if turns else tile_m // knobs.choice("group_rows", (64, 128) if tile_m % 128 == 0 else (64,))
     consumers = 2 if turns else groups
-    plain, lent = (_widths(consumers, tile_m // groups, bool(chain_bytes), lends) for lends in (False, True))
+    plain, lent = (_widths(problem, consumers, tile_m // groups, bool(chain_bytes), lends) for lends in (False, True))
     is_cramped = (
         consumers > 1 and problem.n >= plain[-1] and 2 * extents.tiles(tile_m, plain[-1]) > device.compute_units
     )
@@ -97,10 +108,11 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
 
     pair_m, pair_n = 1 + (multicast == "b"), 1 + (multicast == "a")
     used_rows = tile_m // groups
-    if varies(tiles) and not patches:  # what fills the device best differs from size to size
+    may_spread = not patches and not problem.is_swapped
+    if varies(tiles) and may_spread:  # what fills the device best differs from size to size
         heights = (rows for rows in range(used_rows, 0, -8) if rows * groups % (8 * pair_n) == 0)
         used_rows = knobs.choice("used_rows", [n for n in heights if groups == 1 or 2 * n > used_rows])
-    elif not patches:
+    elif may_spread:
         fewest = _fewest_rows(setting, used_rows, groups, tile_n * pair_n, pair_m, pair_n, splits)
         used_rows = fewest if fewest < used_rows and knobs.choice("spread_rows", (False, True)) else used_rows
         knobs.implied["used_rows"] = min(used_rows, round_up(problem.m, 8))
@@ -175,9 +187,26 @@ def suggest(setting: Setting) -> Iterator[Config]:
             yield {**patched, "persistent": True, "stages": 4, "keep_weights": True}
 
 
+def _swapped(setting: Setting) -> Iterator[Config]:
+    """As narrow as they can be for a number of tiles on each compute unit."""
+    problem, units = setting.problem, setting.device.compute_units
+    for lines in (64, 128, 192, 256) if _may_swap(problem) else ():
+        across, widest = highest(problem.batch * ceil_div(problem.n, lines)), 256 if lines <= 128 else 200
+        rows = highest(problem.m)
+        least = ceil_div(across * ceil_div(rows, widest), units)
+        for rounds, multicast in itertools.product((least, least + 1), ("none", "a", "b")):
+            width = round_up(ceil_div(rows, rounds * units // across), 8)
+            staging = 2 * lines * width * (rounds > 1)
+            stages = (setting.device.shared_bytes - _SMALL_ARRAYS_BYTES - staging) // (128 * (lines + width))
+            config: Config = {"swap": True, "tile_m": lines, "tile_n": width, "group_rows": max(64, lines // 256 * 128)}
+            config = {**config, "lend_registers": lines * width > 128 * 232, "swizzle": 128, "multicast": multicast}
+            yield {**config, "persistent": rounds > 1, "stages": stages, "band": 8, "overlap": "start"}
+
+
 def experiments(setting: Setting) -> Iterator[Config]:
     """With turns or lent registers. No GPU has timed those, so an estimate alone must not choose them."""
     problem, device = setting.problem, setting.device
+    yield from _swapped(setting)
     if 2 * setting.tiles(128, 128) <= device.compute_units:
         return
     in_turns = ((64, 128), (64, 256), (128, 64), (128, 96), (128, 128), (128, 160), (128, 192))

@@ -58,6 +58,10 @@ class Contraction:
         return self.packed[0][0].name if self.places else self.output.name
 
     @cached_property
+    def swapped(self) -> "Contraction":
+        return replace(self, a=self.b, b=self.a, is_swapped=True)
+
+    @cached_property
     def batch(self) -> int:
         return volume(self.a.batch_axes)
 
@@ -119,6 +123,22 @@ class Contraction:
     def uniform_terms(self) -> list[Expr]:
         """Those of the epilogue that read memory, and are the same for every element."""
         return [node for node in self._epilogue if not node.free_axes and accesses(node)]
+
+    @cached_property
+    def column_terms(self) -> tuple[Expr, ...]:
+        """The largest parts of the epilogue that read memory, differ only from column to column, and fit a word."""
+        rows = set(self.a.axes)
+
+        def is_term(node: Expr) -> bool:
+            is_word = node.dtype.accumulator in ("float32", "int32") and node.dtype != "bool"
+            return bool(is_word and node.free_axes and rows.isdisjoint(node.free_axes) and not reductions(node))
+
+        reads = set(self.epilogue_reads)
+        terms = [node for node in self._epilogue if is_term(node) and reads.intersection(accesses(node))]
+        ends = (self.sum, *self.pair, *self.row_sums, *terms)
+        outside = {node for each in self.outputs if each.body for node in each.body.walk(*ends)}
+        reached = {child for node in outside.difference(ends) for child in node.children}
+        return tuple(term for term in terms if term in reached)
 
     @cached_property
     def epilogue_instructions(self) -> int:

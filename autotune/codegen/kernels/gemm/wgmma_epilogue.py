@@ -18,22 +18,22 @@ from autotune.codegen.tiles.row_sums import RowSums
 from autotune.codegen.tiles.scheduler import Tile
 from autotune.codegen.tiles.specialized import GROUP, Barriers, Warps
 from autotune.codegen.tiles.swizzled import SwizzledTile
-from autotune.language.expr import Expr
+from autotune.language.expr import Expr, accesses
 from autotune.spec.dtypes import SIZES
 from autotune.spec.index import Guard, Index, as_index, below
 from autotune.spec.integers import ceil_div
 
 
 class Staging:
-    """The epilogue's shared memory: reads by column, and a tile that holds the streamed read and then the output."""
+    """The epilogue's shared memory: terms by column, and a tile that holds the streamed read and then the output."""
 
     def __init__(self, b: Builder, s: WgmmaShape, warps: Warps) -> None:
         self._b, self._s, self.warps, self.width = b, s, warps, s.own_columns
         self.streamed = s.reads.streamed if s.tma_store else None
         count = s.groups * s.tile_n
         self.columns = {
-            read: b.shared("by_column", read.dtype.accumulator, count, s.layout.columns + 4 * count * at)
-            for at, read in enumerate(s.reads.by_column)
+            term: b.shared("by_column", term.dtype.accumulator, count, s.layout.columns + 4 * count * at)
+            for at, term in enumerate(s.reads.by_column)
         }
         self.arrived = Barriers(b, "arrived", s.groups if self.streamed else 0, s.layout.barriers + 16 * s.stages)
         self._boxes, rows, columns = s.stored_boxes
@@ -89,8 +89,9 @@ class GroupEpilogue(Epilogue):
         self._s, self._staging, self._group, self._tile, warps = s, staging, group, tile, staging.warps
         self._row, self._column = staging.origin(group, tile)
         turns = ceil_div(staging.width, GROUP)
-        self._held = [b.registers("held", ir.Type(read.tensor.dtype), turns) for read in s.reads.by_column]
-        for read, values in zip(s.reads.by_column, self._held, strict=True):
+        reads = (read for term in s.reads.by_column for read in accesses(term) if read.free_axes)
+        self._held = {read: b.registers("held", ir.Type(read.tensor.dtype), turns) for read in dict.fromkeys(reads)}
+        for read, values in self._held.items():
             for turn, column in self._own_columns():
                 b.assign(values[turn], Lowering(b).read(read, self.point(self._row, self._column + column)))
         self._by_row = {read: b.registers("by_row", ir.Type("float32"), s.group_rows // 32) for read in s.reads.by_row}
@@ -108,10 +109,12 @@ class GroupEpilogue(Epilogue):
         b, s, staging, group, warps = self._b, self._s, self._staging, self._group, self._staging.warps
         if s.persistent and self._held and not s.is_staged:
             warps.sync(group)  # the last tile's values may still be in use
-        for columns, values in zip(staging.columns.values(), self._held, strict=True):
-            for turn, column in self._own_columns():
-                with b.when(below(column, staging.width)):
-                    b.assign(columns[group * s.tile_n + column], ir.cast(values[turn], columns.element.dtype))
+        for turn, column in self._own_columns() if self._held else ():
+            with b.when(below(column, staging.width)):
+                lowering = Lowering(b, given={**self._uniform, **{read: own[turn] for read, own in self._held.items()}})
+                for term, columns in staging.columns.items():
+                    [value] = lowering.values(term, [self.point(self._row, self._column + column)])
+                    b.assign(columns[group * s.tile_n + column], value)
         if s.splits > 1:
             result = sum_across_cluster(result, warps, self._tile.split)
             if not s.is_staged:  # staging uses every value, but a store beyond the edge is skipped
@@ -166,7 +169,7 @@ class GroupEpilogue(Epilogue):
         b, staging = self._b, self._staging
         first, lanes = self._group * self._s.tile_n + column - self._column, 2 // self._problem.fold
         values: dict[Expr, ir.Value] = {
-            read: b.load(columns, first, lanes, columns.element.dtype) for read, columns in staging.columns.items()
+            term: b.load(columns, first, lanes, columns.element.dtype) for term, columns in staging.columns.items()
         }
         if staging.streamed:
             dtype, places = staging.streamed.dtype.accumulator, self._staged_at(row, column)

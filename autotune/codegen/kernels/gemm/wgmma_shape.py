@@ -10,7 +10,7 @@ from autotune.codegen.tiles import tma
 from autotune.codegen.tiles.scheduler import Extents, TileOrder
 from autotune.codegen.tiles.specialized import GROUP
 from autotune.codegen.tiles.swizzled import PERIOD, box_bytes
-from autotune.language.expr import Access, Tensor
+from autotune.language.expr import Access, Expr, Tensor
 from autotune.operators.quantization import EIGHT_BITS
 from autotune.spec.dtypes import FLOATS, SIZES
 from autotune.spec.index import Index, as_index
@@ -31,7 +31,7 @@ def output_view(problem: Contraction, read: Access | None = None) -> tma.View | 
 
 class EpilogueReads(NamedTuple):
     streamed: Access | None  # shaped like the output, so TMA can bring it to where the output is staged
-    by_column: tuple[Access, ...]
+    by_column: tuple[Expr, ...]  # computed once for a tile
     by_row: tuple[Access, ...]
 
 
@@ -40,10 +40,9 @@ def _epilogue_reads(problem: Contraction) -> EpilogueReads:
     output, reads = problem.output, [read for read in problem.epilogue_reads if read.tensor.dtype in _STAGED]
     alike = (read for read in reads if read.indices == output.axes and read.tensor.dtype == output.dtype)
     streamed = next((read for read in alike if read.tensor.shape == output.shape), None)
-    lines = [read for read in problem.epilogue_reads if read.tensor.dtype in (*FLOATS, "int32") and read.free_axes]
-    rows = set(problem.a.axes)
-    by_row = (read for read in lines if rows.issuperset(read.free_axes) and read.dtype.is_float)
-    return EpilogueReads(streamed, tuple(read for read in lines if rows.isdisjoint(read.free_axes)), tuple(by_row))
+    floats, rows = [read for read in reads if read.tensor.dtype in FLOATS and read.free_axes], set(problem.a.axes)
+    by_row = (read for read in floats if rows.issuperset(read.free_axes))
+    return EpilogueReads(streamed, problem.column_terms, tuple(by_row))
 
 
 class SharedLayout(NamedTuple):

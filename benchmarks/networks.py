@@ -60,13 +60,11 @@ class Contest:
         torch.backends.cudnn.benchmark, self.ways["pytorch"] = True, theirs
         for mode in options.inductor:
             self.ways[f"inductor, {mode}"] = self.compiled(theirs, "inductor", INDUCTOR[mode])
-        for label, front_end, residuals in self.ours():
-            if front_end == "torch":
-                self.ways[label] = self.compiled(
-                    ours, "autotune", options={"residual_fusion": residuals, "freeze": True}
-                )
-            else:
-                self.count(model_tasks(self.model_file, dtype="float16", residual_fusion=residuals).counts)
+        if "onnx" in FRONT_ENDS[name]:
+            self.count(model_tasks(self.model_file, dtype="float16").counts)
+        if "torch" in FRONT_ENDS[name]:
+            self.ways["torch"] = self.compiled(ours, "autotune", options={"freeze": True})
+        self.frozen_counts, self.counts = self.counts, TaskCounts()
         if options.live and "torch" in FRONT_ENDS[name]:
             self.ways["torch, live weights"] = self.compiled(ours, "autotune")
 
@@ -88,10 +86,10 @@ class Contest:
         images = torch.randn(BATCH, 3, *models.SIDES[self.name], device="cuda").half()
         self.expected = as_list(model(images.float()))
         folded = models.with_norms_folded(model).half()
-        for weight in (each for each in folded.parameters() if each.ndim == 4):
-            weight.data = weight.data.to(memory_format=torch.channels_last)
         if "onnx" in FRONT_ENDS[self.name]:
             torch.onnx.export(model, (images.float(),), self.model_file, dynamo=False)
+        for weight in (each for each in (*folded.parameters(), *model.parameters()) if each.ndim == 4):
+            weight.data = weight.data.to(memory_format=torch.channels_last)
         self.inputs = {"onnx": [images], "torch": [images.contiguous(memory_format=torch.channels_last)]}
         if self.name == "resnet50":
             self.ways["cudnn fused"] = models.wired_by_hand(folded)
@@ -110,12 +108,6 @@ class Contest:
         self.expected = [model(*inputs)]
         self.inputs = {"torch": [x.to(dtype) if x.is_floating_point() else x for x in inputs]}
         return [each.to(dtype) for each in both]
-
-    def ours(self):
-        for front_end in FRONT_ENDS[self.name]:
-            if self.name in CNNS and front_end == FRONT_ENDS[self.name][0]:
-                yield f"{front_end}, activations only", front_end, False
-            yield front_end, front_end, True
 
     def count(self, counts: TaskCounts) -> None:
         self.counts |= counts
@@ -140,9 +132,8 @@ class Contest:
 
         samplers, errors = {}, {}
         with autotune.apply_best(log, strict=True):
-            for label, front_end, residuals in self.ours():
-                if front_end == "onnx":
-                    self.ways[label] = autotune.load_model(self.model_file, "cuda", None, "float16", residuals)
+            if "onnx" in FRONT_ENDS[self.name]:
+                self.ways["onnx"] = autotune.load_model(self.model_file, "cuda", None, "float16")
             for label, way in self.ways.items():
                 inputs = self.inputs["onnx" if label.startswith("onnx") else "torch"]
                 pairs = zip(as_list(way(*inputs)), self.expected, strict=True)
@@ -180,13 +171,14 @@ def prepare(name: str, options: argparse.Namespace) -> None:
 
 
 def tune_and_measure(options: argparse.Namespace) -> dict[str, dict]:
-    log, start = options.folder / "networks.log", time.monotonic()
-    with warnings.catch_warnings():
-        warnings.simplefilter("default", autotune.AutotuneWarning)
-        autotune.tune(
-            _contest.counts, "cuda", options.trials or 32, log, time_budget=options.time_budget, progress=False
-        )
-    return {"tuning": time.monotonic() - start, "workloads": len(_contest.counts)} | _contest.measure(log)
+    """What only live weights need is tuned afterwards, and is not counted."""
+    log, seconds = options.folder / "networks.log", []
+    with warnings.catch_warnings(action="default", category=autotune.AutotuneWarning):
+        for counts in filter(None, (_contest.frozen_counts, _contest.counts)):
+            start = time.monotonic()
+            autotune.tune(counts, "cuda", options.trials or 32, log, time_budget=options.time_budget, progress=False)
+            seconds.append(time.monotonic() - start)
+    return {"tuning": seconds[0], "workloads": len(_contest.frozen_counts)} | _contest.measure(log)
 
 
 def range_against_fixed(name: str, folder: Path, most: int, trials: int, time_budget: str | None) -> None:

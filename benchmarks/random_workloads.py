@@ -133,6 +133,9 @@ class _Draw:
     def depthwise(self) -> str:
         return self._conv2d(1, self._one_of(1, 1, 1, 2, 3), self._size(130, 500))
 
+    def batch_norm(self) -> str:
+        return f"{self._one_of(self.conv2d, self.conv2d, self.grouped, self.depthwise)()},batch_norm=true"
+
     def transposed(self) -> str:
         groups = self._one_of(1, 1, 1, 1, 2, 3)
         ci, co = self._size(150, 300) * groups, self._one_of(3, *[self._size(70, 150)] * 7) * groups
@@ -275,6 +278,7 @@ class _Draw:
 KINDS = {"dense": 10, "batch_matmul": 4, "conv2d": 12, "grouped": 3, "depthwise": 3, "contiguous": 3, "einsum": 4}
 KINDS |= {"elementwise": 2, "pool": 2, "reduce": 3, "concat": 1, "pad": 1, "resize": 1, "attention": 8, "spelled": 4}
 KINDS |= {"transposed": 4, "quantized": 12, "projection": 3, "mlp": 3, "separable": 3, "bottleneck": 3, "stem": 2}
+KINDS |= {"batch_norm": 3}
 
 
 def _is_sound(task: Task) -> bool:

@@ -7,6 +7,7 @@ logarithm. Each size's own search goes on from the range's config and cost model
 """
 
 import argparse
+import math
 import os
 import random
 import statistics
@@ -27,6 +28,7 @@ from autotune.schedule.space import Space
 from autotune.search.problems import RangeProblems
 
 HIGHEST = 4096
+SHARES = "{:.3f} of fixed, {:.3f} of the vendor's choice, {:.3f} of its best algorithm"
 LAYERS = {
     "bert-qkv": "n=2304,k=768,dtype=float16,bias=true",
     "bert-out": "n=768,k=768,dtype=float16,bias=true",
@@ -39,7 +41,7 @@ LAYERS = {
 }
 
 
-def run_layer(name: str, sizes: list[tuple[str, int]], options: argparse.Namespace) -> list[tuple[str, float, float]]:
+def run_layer(name: str, sizes: list[tuple[str, int]], options: argparse.Namespace) -> list[tuple]:
     task, target, start = Task.parse(f"dense:m=1..{HIGHEST},{LAYERS[name]}"), resolve(options.target), time.monotonic()
     log = options.folder / f"{name}.log"
     [result] = autotune.tune(task, options.target, options.trials, log, progress=False)
@@ -55,11 +57,10 @@ def run_layer(name: str, sizes: list[tuple[str, int]], options: argparse.Namespa
         for (draw, m), own, problem in zip(sizes, fixed, made, strict=True):
             programs = {"range": program.at({"m": m}), "fixed": from_logs(Space(own, device), logs).plan.program()}
             times, peers = time_side_by_side(own, target, problem, programs, False)
-            vendor = min((peer.seconds for peer in peers if peer.is_vendor), default=float("nan"))
-            ours = times["range"]
-            of_fixed, of_vendor = times["fixed"] / ours, vendor / ours
-            rows.append((draw, of_fixed, of_vendor))
-            print(f"{name:10} m={m:<5} {ours * 1e6:8.1f} us  {of_fixed:.3f} of fixed, {of_vendor:.3f} of vendor")
+            vendors = {peer.name: peer.seconds for peer in peers if peer.is_vendor}
+            ours, best = times["range"], min(vendors.values(), default=math.nan)
+            rows.append((draw, times["fixed"] / ours, vendors.get("cublas", best) / ours, best / ours))
+            print(f"{name:10} m={m:<5} {ours * 1e6:8.1f} us  {SHARES.format(*rows[-1][1:])}")
     return rows
 
 
@@ -89,8 +90,8 @@ def main() -> None:
         rows = [row for own in pool.map(run_layer, *zip(*dealt, strict=True)) for row in own]
     for kinds in ([*draws], *([each] for each in draws)):
         if own := [row for row in rows if row[0] in kinds]:
-            fixed, vendor = (statistics.geometric_mean(row[column] for row in own) for column in (1, 2))
-            print(f"{len(own)} sizes, {' and '.join(kinds)}: {fixed:.3f} of fixed, {vendor:.3f} of vendor")
+            means = (statistics.geometric_mean(row[column] for row in own) for column in (1, 2, 3))
+            print(f"{len(own)} sizes, {' and '.join(kinds)}: {SHARES.format(*means)}")
 
 
 if __name__ == "__main__":

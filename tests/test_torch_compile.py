@@ -77,7 +77,24 @@ def test_layers_take_their_norms_and_epilogues(device, inductor):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Inductor failed")
         epilogues, _ = agree(compiled(model, inductor=inductor), model, x)
-    assert epilogues == [",bias=true,act=relu", ",bias=true,residual=add,post=relu", ",bias=true"]
+    # The second convolution has a bias of its own, so its norm is folded in.
+    assert epilogues == [",bias=true,act=relu,batch_norm=true", ",bias=true,residual=add,post=relu", ",bias=true"]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("activation", [nn.Identity(), nn.ReLU()])
+def test_a_live_batch_norm_costs_no_kernel_and_follows_a_write(device, activation):
+    model = nn.Sequential(nn.Conv2d(8, 8, 3, bias=False), normalised(8), activation).eval()
+    model = model.to(device, torch.half, memory_format=torch.channels_last)
+    x = torch.randn(2, 8, 6, 6, device=device).half().contiguous(memory_format=torch.channels_last)
+    fast = compiled(model, fallback=False)
+    for _ in range(2):
+        with autotune.collect() as tasks:
+            got, want = fast(x).float(), copy.deepcopy(model).float()(x.float())
+        assert (got - want).abs().max() < 2e-3 * want.abs().max()
+        assert [task.batch_norm for task in tasks] == [True]
+        model[1].running_var.mul_(1e-2)
+        model[1].running_mean.sub_(1)
 
 
 def test_residual_fusion_can_be_turned_off():

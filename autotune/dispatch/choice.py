@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, cast
 
 from autotune.dispatch.cover import Cover, fewest, logged_cover, logged_ranges
-from autotune.dispatch.nearest import nearest, twin_of
+from autotune.dispatch.nearest import nearest, twins_of
 from autotune.dispatch.points import anchors
 from autotune.dispatch.records import from_logs
 from autotune.dispatch.scope import logs_for_calls, scopes
@@ -146,9 +146,8 @@ def _described(space: Space, donor: Record | None) -> str:
     text, target = f"a config adapted from {donor.input.workload}", donor.input.target
     if not target.is_model_of(space.device):
         return f"{text} on {target.device} with {target.compute_units or 'unknown'} compute units"
-    return (
-        f"{text}, which differs only in weight=constant" if donor.input.workload == str(twin_of(space.task)) else text
-    )
+    keys = (key for twin, key in twins_of(space.task).items() if str(twin) == donor.input.workload)
+    return text + "".join(f", which differs only in {key}" for key in keys)
 
 
 def explain(task: Task | str, target: str | None = None) -> Choice:

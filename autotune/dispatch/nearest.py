@@ -58,12 +58,14 @@ class _Donor(NamedTuple):
 _Offer = tuple[Candidate, _Donor]
 
 
-def twin_of(task: Task) -> Task | None:
-    """The same workload with the other `weight` setting."""
+def twins_of(task: Task) -> dict[Task, str]:
+    """The same workload with the other `weight` setting, and without its batch norm. Each with the difference."""
     if task.op not in PRODUCTS or task.values.get("weight_dtype"):
-        return None
+        return {}
     text = str(task)
-    return Task.parse(text.replace(",weight=constant", "") if task.weight == "constant" else f"{text},weight=constant")
+    other = text.replace(",weight=constant", "") if task.weight == "constant" else f"{text},weight=constant"
+    plain = {Task.parse(text.replace(",batch_norm=true", "")): "batch_norm"} if task.values.get("batch_norm") else {}
+    return {Task.parse(other): "weight=constant"} | plain
 
 
 def nearest(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
@@ -102,8 +104,8 @@ def _from_sibling(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
 
 
 def _from_twin(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
-    twin = twin_of(space.task)
-    return _first_that_builds(space, (each for log in logs if twin for each in ranked(log.entries(twin, space.device))))
+    groups = (log.entries(twin, space.device) for twin in twins_of(space.task) for log in logs)
+    return _first_that_builds(space, (each for group in groups for each in ranked(group)))
 
 
 def _first_that_builds(space: Space, entries: Iterable[Entry]) -> Adapted | None:

@@ -26,7 +26,10 @@ def by_the_clock(run: Callable[[], object], calls: int = 1, runs: int = 1) -> Ca
 
 def has_peers(task: Task) -> bool:
     return task.op in ("contiguous", "attention") or (
-        task.op in PRODUCTS and not task.epilogue and not is_projection(task.values)
+        task.op in PRODUCTS
+        and not task.epilogue
+        and not is_projection(task.values)
+        and not task.values.get("batch_norm")
     )
 
 

@@ -7,6 +7,7 @@ A length that varies between calls is a `Size`.
 | conv2d_transpose | likewise, and w has its output channels first too | likewise |
 | conv2d or dense, on codes | also the rest of `PRODUCT_INPUTS`, or None for each that it lacks | also `group` |
 | dense, after `joining` | also any of `NORM_INPUTS` | the workload's keys for a gate and for norms |
+| conv2d, with live weights | also `BATCH_NORM_INPUTS` | also `batch_norm` and `eps` |
 | moments | the result of a dense layer with a norm, whose kernel also writes these | |
 | mlp | x, both weights, both biases, residual | the first's formula `inner`, and `is_pointwise` for convolutions |
 | joined_convolution | its workload's, or None for each that it lacks | the `workload`'s name and its `keys` |
@@ -42,11 +43,12 @@ from autotune.language.expr import Access, Expr, Tensor, tensor
 from autotune.language.reference import Array
 from autotune.networks.lengths import broadcast_shapes
 from autotune.networks.views import Rearrange, View, shape_after
+from autotune.operators.batch_norm import BATCH_NORM_INPUTS
 from autotune.operators.projection import NORM_INPUTS
 from autotune.operators.quantization import QDQ, SCALING
 
 FACTORS = ("mul", "div")  # the folds that scale a product. The others shift it
-PRODUCT_INPUTS = ("x", "w", "bias", "residual", "scales", "zeros", *SCALING, *QDQ, *NORM_INPUTS)
+PRODUCT_INPUTS = ("x", "w", "bias", "residual", "scales", "zeros", *SCALING, *QDQ, *NORM_INPUTS, *BATCH_NORM_INPUTS)
 
 
 @dataclass(eq=False)

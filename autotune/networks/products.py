@@ -10,6 +10,7 @@ from autotune.language.elementwise import A, B, values_of
 from autotune.language.expr import call
 from autotune.language.reference import Array
 from autotune.networks.graph import FACTORS, Node, Value
+from autotune.operators.batch_norm import BATCH_NORM_INPUTS
 from autotune.operators.formula import spell
 from autotune.operators.products import CONVOLUTIONS
 from autotune.operators.projection import NORM_INPUTS
@@ -69,7 +70,7 @@ def input_types(node: Node, dtype: str) -> dict[str, str]:
     types |= {"bias": bias_type(dtype, qdq), "residual": dtype}
     types |= {name: "float32" if name.endswith("scale") else source if name == "x_zero" else dtype for name in SCALING}
     types |= zip(QDQ, qdq_types(qdq), strict=False)
-    types |= {name: "float32" if name.endswith("moments") else dtype for name in NORM_INPUTS}
+    types |= {name: "float32" if name.endswith("moments") else dtype for name in (*NORM_INPUTS, *BATCH_NORM_INPUTS)}
     return {name: own for name, own in types.items() if node.given(name)}
 
 

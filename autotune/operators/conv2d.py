@@ -5,7 +5,7 @@ from functools import partial
 
 from autotune.language.definition import Definition
 from autotune.language.expr import Axis, Expr, Reduce, Tensor, total
-from autotune.operators import keys, products, quantization
+from autotune.operators import batch_norm, keys, products, quantization
 from autotune.operators.keys import Key, Operator, Values
 from autotune.spec.integers import ceil_div
 from autotune.spec.sizes import larger, lowest, varies
@@ -51,6 +51,7 @@ def _normalize(values: Values) -> None:
     quantization.normalize(values, 0, may_group=False)
     normalize_channels(values)
     normalize_window(values)
+    batch_norm.normalize(values)
 
 
 def normalize_channels(values: Values) -> None:
@@ -96,7 +97,8 @@ def window_sum(values: Values, x: Tensor, w: Tensor, *axes: Axis) -> Reduce:
 
 
 def _define(values: Values) -> Definition:
-    return define_convolution(values, output_size(values), partial(window_sum, values))
+    layer = define_convolution(values, output_size(values), partial(window_sum, values))
+    return batch_norm.define(values, layer) if values["batch_norm"] else layer
 
 
 def define_convolution(values: Values, size: tuple[int, ...], product: Callable[..., Reduce]) -> Definition:
@@ -121,4 +123,5 @@ WINDOW_KEYS = {
     "dilation": keys.pair((1, 1)),
 }
 _KEYS = {name: keys.integer() for name in ("n", "h", "w", "ci", "co")} | WINDOW_KEYS | {"groups": keys.integer(1)}
-CONV2D = Operator("conv2d", _KEYS | products.QUANTIZABLE_KEYS, _normalize, _define, varying=("n", "h", "w"))
+_KEYS |= products.QUANTIZABLE_KEYS | batch_norm.KEYS
+CONV2D = Operator("conv2d", _KEYS, _normalize, _define, varying=("n", "h", "w"))

@@ -4,7 +4,7 @@ from collections import ChainMap
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,12 +22,14 @@ from autotune.networks.together import launched_together
 from autotune.networks.torch.bounds import sizes_of
 from autotune.networks.torch.converters.call import Layer, aten, inverse, permuted
 from autotune.networks.torch.converters.traced import ticket_of
-from autotune.networks.torch.folds import Fold
+from autotune.networks.torch.folding import with_steps
+from autotune.networks.torch.folds import Fold, LiveNorm
 from autotune.networks.torch.late_fusion import fuse_calls
 from autotune.networks.torch.layers import LAYER
 from autotune.networks.torch.symbols import Symbols, Unsupported, size_of, tensors_in
 from autotune.networks.torch.translation import Translation
 from autotune.networks.torch.weights import Operands
+from autotune.operators.batch_norm import BATCH_NORM_INPUTS
 from autotune.operators.network.compute import keys_of
 from autotune.operators.products import PRODUCTS
 from autotune.operators.projection import NORM_INPUTS
@@ -37,6 +39,7 @@ from autotune.spec.integers import dense_strides
 from autotune.spec.sizes import Sizes, varies
 
 _FEW = 16  # elements
+_BATCH_NORMS: Match = ("batch norms", ())  # all of a region's are joined, or none
 
 
 class Source:
@@ -136,6 +139,18 @@ class Excerpt:
     def _order(self, node: Any) -> Order:
         return self.source.order(node) or tuple(range(node.meta["val"].ndim))
 
+    @cached_property
+    def _live_norms(self) -> dict[int, LiveNorm]:
+        """By layer: those that lie wholly within it."""
+        inputs, inner = set(self.inputs), set(self.nodes).difference(self.outputs)
+        return {
+            number: norm
+            for number in self.layers
+            if (norm := self.source.folds[number].norm)
+            and inputs.issuperset((norm.shift, *norm.statistics))
+            and all(node in inner or (node.target is with_steps and node in self.outputs) for node in norm.bypassed)
+        }
+
     def lowered(self, ranges: Sizes, gains: Sequence[float | None], apart: Container[Match] = ()) -> Lowered:
         translation, origins = self.source.translation(ranges, gains), dict[Node, Any]()
         graph, given = translation.graph, []
@@ -143,11 +158,21 @@ class Excerpt:
             value = translation.like(node.meta["val"])
             given.append(Value(tuple(value.shape[axis] for axis in order), value.dtype))
             translation.values[node] = permuted(graph, given[-1], inverse(order))
+        norms = {} if _BATCH_NORMS in apart else self._live_norms
+        bypassed = {node for norm in norms.values() for node in norm.bypassed}
         for node in self.nodes:
             count = len(graph.nodes)
-            translation.add(node)
+            if node in bypassed:
+                translation.values[node] = translation.of(node.args[0])
+            else:
+                translation.add(node)
             if node.target in (LAYER, CALL):
                 origins |= {each: node for each in graph.nodes[count:] if each.op in PRODUCTS}
+        for product, origin in origins.items():
+            if norm := origin.target is LAYER and norms.get(origin.args[4]):
+                product.settings |= {"batch_norm": True, "eps": norm.eps}
+                for name, node in zip(("bias", *BATCH_NORM_INPUTS), (norm.shift, *norm.statistics), strict=True):
+                    product.give(name, translation.of(node))
         frozen = {
             value: ((number,), name)
             for number in self.layers
@@ -168,6 +193,7 @@ class Excerpt:
             fuse_calls(graph, {each for each in origins if origins[each].target is CALL}, self.source.fuses_residuals)
         unchanging = ChainMap[Value, Any](frozen, dict.fromkeys(given[: self.fixed]))
         matches = join_products(graph, apart, partial(_stacked, frozen, parts), unchanging)
+        matches += [_BATCH_NORMS] * bool(self._live_norms)
         readers = graph.readers()
         frozen = {value: names for value, names in frozen.items() if readers[value]}
         graph.inputs = {str(at): value for at, value in enumerate([*frozen, *given, *parts])}
@@ -197,7 +223,7 @@ class Excerpt:
 
     def _is_joined(self, product: Node, number: int) -> bool:
         is_wider = product.inputs[1].shape != self.source.folds[number].product.inputs[1].shape
-        return is_wider or any(map(product.given, NORM_INPUTS))
+        return is_wider or any(map(product.given, (*NORM_INPUTS, *BATCH_NORM_INPUTS)))
 
     def _layer(self, product: Node, origin: Any) -> int | Fold | None:
         """Its number, or a fold of its own if only this graph has that product."""

@@ -12,11 +12,20 @@ from autotune.language.elementwise import A, B, op_on
 from autotune.networks.graph import FACTORS, Node
 from autotune.networks.products import channels_last
 from autotune.networks.torch.bounds import bounds_of
-from autotune.networks.torch.folding import Steps, folded_weight, input_gain, norm_factor, with_steps
+from autotune.networks.torch.folding import Steps, folded_weight, input_gain, norm_factor, norm_shift, with_steps
 from autotune.networks.torch.reader import GraphReading, aten
 from autotune.networks.torch.weights import Operands
 from autotune.operators.products import PRODUCTS
 from autotune.ops.families import Bounds
+
+
+class LiveNorm(NamedTuple):
+    """A batch norm that its convolution can apply. The `bypassed` nodes would then give their first argument."""
+
+    shift: Any
+    statistics: tuple[Any, ...]  # in the order of `BATCH_NORM_INPUTS`
+    eps: float
+    bypassed: list[Any]
 
 
 class Fold(NamedTuple):
@@ -26,6 +35,7 @@ class Fold(NamedTuple):
     device: Any
     bounds: dict[str, Bounds]  # of its input's symbolic sizes
     rewrites_weight: bool  # before its kernels get it
+    norm: LiveNorm | None = None
 
 
 def add_folds(reading: GraphReading, is_frozen: bool) -> list[Fold]:
@@ -41,12 +51,21 @@ def _is_number_or_norm(factor: Any) -> bool:
     return not isinstance(factor, torch.fx.Node) or factor.target is norm_factor
 
 
+def _live_norm(steps: Steps, dtype: Any) -> LiveNorm | None:
+    if [(op, getattr(each, "target", None)) for op, each in steps] != [("mul", norm_factor), ("add", norm_shift)]:
+        return None
+    (gain, variance, eps), (shift, mean, factor) = (each.args for _, each in steps)
+    is_whole = all(each and each.meta["val"].dtype == dtype for each in (gain, shift, mean, variance))
+    return LiveNorm(shift, (gain, mean, variance), eps, []) if is_whole and factor is steps[0][1] else None
+
+
 def _fold(call: Any, product: Node, reading: GraphReading, is_frozen: bool) -> Fold:
     source, is_half = reading.sources[product], product.output.dtype == "float16"
     w, bias = reading.nodes[source.w], source.bias and reading.nodes[source.bias]
     steps = [(op, reading.nodes.get(value) or value.array().item()) for op, value in product.folds]
     like, after = source.node.meta["val"], list[tuple[str, Any]]()
     bounds = bounds_of(product, reading.nodes[product.inputs[0]].meta["val"].shape)
+    norm = None if is_frozen or bias or product.op != "conv2d" else _live_norm(steps, like.dtype)
     # Frozen, a number or a norm seldom needs a gain, and then costs nothing in the weights.
     has_costly_factor = any(op in FACTORS and not (is_frozen and _is_number_or_norm(each)) for op, each in steps)
     is_affine = product.formula is A or op_on(product.formula, A, B) == "add"
@@ -64,6 +83,8 @@ def _fold(call: Any, product: Node, reading: GraphReading, is_frozen: bool) -> F
     is_as_it_lies = not factors and w.op == "placeholder" and w.meta["val"].permute(order).is_contiguous()
     gain = call(input_gain, (w, factors)) if is_half and factors else None
     w = call(folded_weight, (w, factors, gain)) if factors else w
+    if norm and factors:
+        norm.bypassed.append(w)
     w = call(aten.permute.default, (w, list(order))) if product.op == "conv2d" else w
     w = w if is_as_it_lies else call(aten.contiguous.default, (w,))
-    return Fold(product, Operands(w, bias, gain), after, like.device, bounds, not is_as_it_lies)
+    return Fold(product, Operands(w, bias, gain), after, like.device, bounds, not is_as_it_lies, norm)

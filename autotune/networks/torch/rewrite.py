@@ -59,17 +59,23 @@ def _layer(graph: Any, number: int, fold: Fold, live: Operands, reading: GraphRe
         permuted = _permuted(graph, node, order) if product.op == "conv2d" else node
         return graph.call_function(aten.contiguous.default, (permuted,))
 
+    def folding(function: Any, *arguments: Any) -> Any:
+        node = graph.call_function(function, arguments)
+        if fold.norm:
+            fold.norm.bypassed.append(node)
+        return node
+
     x = product.inputs[0]
     given, w, bias, residual = (reading.nodes.get(each) for each in product.inputs)
     arguments = (
-        dense(graph.call_function(with_gain, (given, live.gain)) if live.gain else given),
+        dense(folding(with_gain, given, live.gain) if live.gain else given),
         live.w if fold.operands.w else dense(w),
         live.bias if fold.operands.bias else bias,
         residual and dense(residual),
     )
     result = graph.call_function(torch.ops.autotune.layer.default, (*arguments, number, geometry(product)))
     if fold.after:
-        result = graph.call_function(with_steps, (result, fold.after))
+        result = folding(with_steps, result, fold.after)
     if product.op == "conv2d":
         return _permuted(graph, result, np.argsort(order).tolist())
     if len(product.output.shape) == 2 and product.output.shape[0] == x.shape[0]:

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from contextlib import closing
 
-from autotune.dispatch.nearest import nearest, twin_of
+from autotune.dispatch.nearest import nearest, twins_of
 from autotune.dispatch.records import from_logs
 from autotune.logs.best import LogIndex
 from autotune.logs.files import read_logs
@@ -25,7 +25,7 @@ from autotune.search.problems import random_problem
 def choices(tuned: LogIndex, donors: LogIndex, device):
     """For each task: its tuned, nearest and default candidates, whether a record was adapted, and in what time."""
     tasks = [task for task in tuned.tasks() if not task.ranges and tuned.entries(task, device)]
-    held_out = {str(each) for task in tasks for each in (task, twin_of(task))}
+    held_out = {str(each) for task in tasks for each in (task, *twins_of(task))}
     others = LogIndex(entry for entry in donors.best() if entry.record.input.workload not in held_out)
     for task in tasks:
         start = time.perf_counter()

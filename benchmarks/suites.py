@@ -1,6 +1,6 @@
 """Tunes and benchmarks the suites that docs/performance.md reports.
 
-Usage: python benchmarks/suites.py {tune,bench,report} FOLDER [SUITE...] [--seed S]
+Usage: python benchmarks/suites.py {tune,bench,report} FOLDER [SUITE...] [--seed S] [--trials N]
 """
 
 import argparse
@@ -70,7 +70,11 @@ def report(name: str, rows: list[dict]) -> None:
     for label, key in (("tuned", "tuned"), ("default", "default"), ("no dependent launch", "without_dependent_launch")):
         if rows[0][key]:
             summary += f", {label} {statistics.geometric_mean(row['peer_seconds'] / row[key] for row in rows):.2f}"
+    speeds = [row["tuned"] / row["fallback"] for row in rows]
     print(summary)
+    print(
+        f"  untuned: {statistics.geometric_mean(speeds):.3f} of the tuned speed, from {min(speeds):.2f} to {max(speeds):.3f}"
+    )
 
 
 def main() -> None:
@@ -79,13 +83,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--seed", type=int, default=0, help="of the random layers")
+    parser.add_argument("--trials", type=int, help="in place of each suite's own")
     options = parser.parse_args()
     known = suites(options.seed)
     for name in options.names or known:
         suite, log, results = known[name], options.folder / f"{name}.log", options.folder / f"{name}.json"
         tasks = read_tasks(suite.sources)
         if options.step == "tune":
-            autotune.tune(tasks, suite.target, suite.trials, log, schedule=suite.schedule, knobs=suite.knobs)
+            trials = options.trials or suite.trials
+            autotune.tune(tasks, suite.target, trials, log, schedule=suite.schedule, knobs=suite.knobs)
             continue
         if options.step == "bench":
             logs, target = LogIndex(read_logs([log])), resolve(suite.target)

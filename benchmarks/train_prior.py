@@ -1,7 +1,8 @@
-"""Trains the shipped cost model on the H100's measurements: the recorded spaces and trials, and the shipped records.
+"""Trains the shipped cost model on an H100's and an H200's measurements: the recorded spaces and trials, and the shipped
+records.
 
 Usage: python benchmarks/train_prior.py [LOG...] [--output FOLDER]
-Further logs of that card add their trials. Run it again whenever an estimate or a feature changes.
+Further logs of those cards add their trials. Run it again whenever an estimate or a feature changes.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import math
 import tempfile
 from collections import Counter, defaultdict
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +29,7 @@ from autotune.schedule.space import Space
 
 SHIPPED = Path(__file__).parents[1] / "tuning_logs"
 DEVICE = load("h100-dense").device
+CARDS = DEVICE, replace(DEVICE, name="NVIDIA H200", cache_bytes=60 << 20, bytes_per_second=4.814e12)
 DEPTH, ROUNDS = 7, 250
 PARAMETERS = {"max_depth": DEPTH, "eta": 0.08, "subsample": 0.8, "colsample_bynode": 0.3, "max_bin": 64, "nthread": 1}
 LEAST_TRIALS, LEAST_WORKLOADS = 200, 10  # of a family that the model speaks for
@@ -48,16 +51,19 @@ def _trial(workload, plan, seconds) -> Trial:
 @cache
 def trials(*logs: Path) -> list[Trial]:
     with tempfile.TemporaryDirectory() as folder:
-        (others := Path(folder, "others.log")).write_bytes(
-            gzip.decompress((FOLDER / "other-shapes.log.gz").read_bytes())
-        )
-        records = [entry.record for entry in read_logs([others, SHIPPED, *logs])]
-    found, space_of = [], cache(lambda task: Space(task, DEVICE))
-    for record in records:
-        if record.is_ok and record.input.target.is_model_of(DEVICE) and not record.input.definition:
+        for packed in FOLDER.glob("*.log.gz"):
+            Path(folder, packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
+        records = [entry.record for entry in read_logs([folder, SHIPPED, *logs])]
+    found, space_of = [], cache(Space)
+    for record in (each for each in records if each.is_ok and not each.input.definition):
+        for card in filter(record.input.target.is_model_of, CARDS):
             with suppress(Illegal):
-                plan = restored(space_of(record.input.task), record).plan
-                found.append(_trial(str(record.input.task), plan, record.seconds))
+                plan = restored(space_of(record.input.task, card), record).plan
+                found.append(
+                    _trial(
+                        f"{record.input.task.title} {card.name}".removesuffix(f" {DEVICE.name}"), plan, record.seconds
+                    )
+                )
     own = (name for name in NAMES if load(name).device == DEVICE)
     return found + [_trial(load(name).workload, each.plan, time) for name in own for each, time in configs(name)]
 

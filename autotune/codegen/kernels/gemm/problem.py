@@ -145,7 +145,8 @@ class Contraction:
         """For one element, in the time that they keep a GPU busy."""
         calls = (n for n in self._epilogue if isinstance(n, Call) and not n.is_index and n not in self.uniform_terms)
         by_row = set(self.a.axes if self.row_sums else ())  # what follows from a row's sums serves all its elements
-        return sum(_SLOW_CALLS.get(n.op, 1) for n in calls if not (by_row and by_row.issuperset(n.free_axes)))
+        own = sum(_SLOW_CALLS.get(n.op, 1) for n in calls if not (by_row and by_row.issuperset(n.free_axes)))
+        return own + self.is_swapped  # whose elements are stored one by one
 
     @cached_property
     def memory_bytes(self) -> int:

@@ -72,9 +72,7 @@ def report(name: str, rows: list[dict]) -> None:
             summary += f", {label} {statistics.geometric_mean(row['peer_seconds'] / row[key] for row in rows):.2f}"
     speeds = [row["tuned"] / row["fallback"] for row in rows]
     print(summary)
-    print(
-        f"  untuned: {statistics.geometric_mean(speeds):.3f} of the tuned speed, from {min(speeds):.2f} to {max(speeds):.3f}"
-    )
+    print(f"  untuned: {statistics.geometric_mean(speeds):.3f} of that, from {min(speeds):.2f} to {max(speeds):.3f}")
 
 
 def main() -> None:

@@ -1,5 +1,4 @@
-"""Trains the shipped cost model on an H100's and an H200's measurements: the recorded spaces and trials, and the shipped
-records.
+"""Trains the shipped cost model on the recorded spaces and trials of an H100 and an H200, and their shipped records.
 
 Usage: python benchmarks/train_prior.py [LOG...] [--output FOLDER]
 Further logs of those cards add their trials. Run it again whenever an estimate or a feature changes.

@@ -4,6 +4,7 @@ from functools import cache
 
 from autotune.codegen import ir
 from autotune.codegen.targets.ptx import INLINE
+from autotune.codegen.targets.ptx_ampere import SIGNED_FIELD
 from autotune.operators.quantization import FLOAT8, bits_of
 from autotune.spec.device import DeviceInfo
 
@@ -14,6 +15,12 @@ def field(device: DeviceInfo, code_type: str, word: ir.Value, position: ir.Value
     if device.is_cpu and position.type.lanes == 1:
         return _function(bias, lanes)(word, position, returns=ir.Type("float32", lanes)), bias
     return ir.join([_function(bias, 1)(ir.lane(word, i), ir.lane(position, i)) for i in range(lanes)]), bias
+
+
+def signed_field(word: ir.Value, position: ir.Value) -> ir.Value:
+    """A subnormal float, as the upper half of `decode_signed_pair` has it in bfloat16."""
+    lanes = max(word.type.lanes, position.type.lanes)
+    return ir.join([SIGNED_FIELD(ir.lane(word, i), ir.lane(position, i)) for i in range(lanes)])
 
 
 @cache

@@ -115,6 +115,29 @@ def narrow_mma(dtype: str) -> Intrinsic:
     return _function("mma_16x8", "float* acc, $words a, unsigned b0, unsigned b1", body)
 
 
+def _merged(word: str, mask: int, bits: int) -> str:
+    """`both = word & mask | bits`, which the compiler would do in two steps."""
+    operands = f'"r"({word}), "r"({mask:#010x}u), "r"({bits:#010x}u)'
+    return f'unsigned both; asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(both) : {operands});'
+
+
+def _fma_both(dtype: str, factor: str, term: str) -> str:
+    text = f"fma.rn.{MATRIX_TYPES[dtype]}x2 %0, %1, %2, %3;"
+    return f'asm("{text}" : "=r"(both) : "r"(both), "r"({factor} * 0x10001u), "r"({term} * 0x10001u));'
+
+
+_TURNED = "word << by | word >> (-by & 31)"
+_FACTORS = ", unsigned short scale, unsigned short shift"
+SIGNED_FIELD = _function(
+    "signed_field",
+    "unsigned word, int position",
+    "const int by = (4 * position + 16) & 31;",
+    _merged(_TURNED, 0x80700000, 0x00080000),
+    "return $as_float(both);",
+    returns="float",
+)
+
+
 @cache
 def decode_pair(dtype: str, centre: int, has_factors: bool) -> Intrinsic:
     """The four-bit codes at `pair` of each half of a word, less `centre`, as two 16-bit floats.
@@ -122,18 +145,26 @@ def decode_pair(dtype: str, centre: int, has_factors: bool) -> Intrinsic:
     Set into the mantissa of a power of two, a code adds itself to that.
     """
     one, power = {"float16": (0x3C00, 0x6400), "bfloat16": (0x3F80, 0x4300)}[dtype]
-
-    def fma(factor: str, term: str) -> str:
-        text = f"fma.rn.{MATRIX_TYPES[dtype]}x2 %0, %1, %2, %3;"
-        return f'asm("{text}" : "=r"(both) : "r"(both), "r"({factor} * 0x10001u), "r"({term} * 0x10001u));'
-
-    masks = f'"r"(word >> 4 * pair), "r"(0x000f000fu), "r"({power * 0x10001:#x}u)'
     return _function(
         "decode_pair",
-        "unsigned word, int pair" + ", unsigned short scale, unsigned short shift" * has_factors,
-        f'unsigned both; asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(both) : {masks});  // a & b | c',
-        fma(hex(one), hex(0x8000 | power + centre)),
-        *[fma("scale", "shift")] * has_factors,
+        "unsigned word, int pair" + _FACTORS * has_factors,
+        _merged("word >> 4 * pair", 0x000F000F, power * 0x10001),
+        _fma_both(dtype, hex(one), hex(0x8000 | power + centre)),
+        *[_fma_both(dtype, "scale", "shift")] * has_factors,
+        "return both;",
+        returns="unsigned",
+    )
+
+
+@cache
+def decode_signed_pair(dtype: str) -> Intrinsic:
+    """Likewise, of signs and sizes. The bit below a size is its half."""
+    return _function(
+        "decode_signed_pair",
+        "unsigned word, int pair" + _FACTORS,
+        "const int by = 4 * pair;",
+        _merged(_TURNED, 0x80708070, 0x00080008),
+        _fma_both(dtype, "scale", "shift"),
         "return both;",
         returns="unsigned",
     )

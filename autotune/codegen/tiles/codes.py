@@ -5,6 +5,9 @@ A code is unsigned, and stands for `(code - centre) * scale + shift`, with those
 On a GPU, each four words hold a run of k in the order that tensor cores want: word `t` has the pairs at `2 * t`,
 `2 * t + 8` and so on, the firsts of the pairs in its low half and the seconds in its high half. So `ldmatrix` hands
 every thread its own elements, and one mask takes out a pair.
+
+Four-bit codes with 16-bit factors are `signed` instead: a sign and a size, of their distance from 7.5. Turned to its
+place and masked, such a pair is two subnormal floats, so one multiply-add finishes it. The factors undo its unit.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,12 +20,15 @@ from autotune.codegen.lowering import Lowering, Point
 from autotune.codegen.targets import fields, ptx_ampere
 from autotune.codegen.tiles.atoms import OPERAND
 from autotune.codegen.tiles.operand import Operand
-from autotune.language.expr import Axis, Expr, Tensor
+from autotune.language.expr import Axis, Expr, Tensor, as_expr, call
 from autotune.operators.quantization import FLOAT8, bits_of
 from autotune.spec.index import ALWAYS, Guard, Index, below
 
 RUN_WORDS = 4
 SLICE = 16  # of k, in one tensor-core instruction
+SIGNED_CENTRE = 7.5
+SIGNED_UNITS = {"float16": 2.0**-20, "bfloat16": 2.0**-129}  # what one step of a signed code comes out as
+LARGEST_POWERS = {"float16": 2.0**15, "bfloat16": 2.0**126}
 
 
 def per_word(code_type: str) -> int:
@@ -35,11 +41,12 @@ class Coded(Operand):
 
     code_type: str
     decoded_type: str
-    centre: int
+    centre: float
     position: Expr  # of the element in its word
     factors: tuple[Expr, ...]  # its scale and its shift, or none
     factor_tensor: Tensor | None
     group: int
+    is_signed: bool = False
 
     @property
     def dtype(self) -> str:
@@ -77,7 +84,7 @@ class Coded(Operand):
     @property
     def square_cycles(self) -> float:
         """That it takes a compute unit for one square."""
-        return 7 if self.stays_in_halves else 16 if self.code_type == FLOAT8 else 10
+        return 5.5 if self.is_signed else 7 if self.stays_in_halves else 16 if self.code_type == FLOAT8 else 10
 
     def read(self, lowering: Lowering, point: Point, dtype: str | None = None, guard: Guard = ALWAYS) -> ir.Value:
         """The guard is not needed: beyond k there are finite numbers, which meet the other operand's zeros."""
@@ -88,6 +95,11 @@ class Coded(Operand):
 
     def decoded(self, b: Builder, word: ir.Value, position: ir.Value, factors: list[ir.Value]) -> ir.Value:
         """In float32. A field is a code plus a power of two, which the shift takes off again."""
+        if self.is_signed:
+            scale, shift = factors
+            if self.dtype != "bfloat16":
+                scale = ir.apply("mul", scale, ir.Literal(SIGNED_UNITS[self.dtype] / SIGNED_UNITS["bfloat16"]))
+            return b.let("decoded", ir.apply("fma", fields.signed_field(word, position), scale, shift))
         value, bias = fields.field(b.device, self.code_type, word, position)
         bias_value = ir.Literal(-bias - self.centre)
         if not factors:
@@ -142,10 +154,22 @@ class FragmentDecoder:
         return decoded_square(b, self._codes, pairs)
 
 
+def signed_word(codes: Sequence[Expr]) -> Expr:
+    """Of unsigned codes, by their positions."""
+    word = as_expr(0)
+    for position, code in enumerate(codes):
+        sign, size = ((bit + position // 4 * 16 - position % 4 * 4) % 32 for bit in (15, 4))
+        word += call(
+            "where", code < 8, (7 - code) * 2**size + (2**sign if sign < 31 else -(2**31)), (code - 8) * 2**size
+        )
+    return word
+
+
 def decoded_square(b: Builder, codes: Coded, pairs: Sequence[tuple[ir.Value, Index, list[ir.Value]]]) -> ir.Value:
     """An operand for tensor cores. Each of its four pairs comes as a word, its place in that, and any factors."""
     if codes.stays_in_halves:
-        decode = ptx_ampere.decode_pair(codes.dtype, codes.centre, bool(codes.factors))
+        decode = ptx_ampere.decode_pair(codes.dtype, int(codes.centre), bool(codes.factors))
+        decode = ptx_ampere.decode_signed_pair(codes.dtype) if codes.is_signed else decode
         words = (decode(word, at, *factors, returns=ir.Type("uint32")) for word, at, factors in pairs)
         return ir.join([b.let("pair", each) for each in words])
     values = []

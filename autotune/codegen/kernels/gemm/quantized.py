@@ -7,7 +7,17 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from autotune.codegen.kernels.gemm.problem import Contraction, with_sum
-from autotune.codegen.tiles.codes import RUN_WORDS, SLICE, Coded, centre_of, per_word
+from autotune.codegen.tiles.codes import (
+    LARGEST_POWERS,
+    RUN_WORDS,
+    SIGNED_CENTRE,
+    SIGNED_UNITS,
+    SLICE,
+    Coded,
+    centre_of,
+    per_word,
+    signed_word,
+)
 from autotune.language.expr import Access, Axis, Expr, Reduce, Tensor, as_expr, call, compute, flat, substitute, total
 from autotune.language.linear import linear_indices, stays_inside
 from autotune.operators.quantization import EIGHT_BITS, FLOAT8, bits_of, code_at
@@ -29,6 +39,7 @@ class Stored(NamedTuple):
     scales: Tensor | None  # of groups; one for a whole line is the epilogue's
     zeros: Tensor | None
     group: int
+    is_signed: bool = False  # once packed
 
     @property
     def has_factors(self) -> bool:
@@ -39,16 +50,22 @@ class Stored(NamedTuple):
         """That makes a code unsigned."""
         return centre_of(self.dtype, False)
 
+    @property
+    def centre(self) -> float:
+        return SIGNED_CENTRE if self.is_signed else centre_of(self.dtype, self.has_factors)
+
     def word(self, line: Expr, places: Sequence[Expr]) -> Expr:
-        """The codes at those places along k, the first in the lowest bits."""
+        """The codes at those places along k. Unless they are signed, the first is in the lowest bits."""
         values = 1 << bits_of(self.dtype)
         plain = (code_at(self.codes, "uint4" if values == 16 else "uint8", line, k) for k in places)
-        codes = ((code + self.offset) % values if self.offset else code for code in plain)
+        codes = [(code + self.offset) % values if self.offset else code for code in plain]
+        if self.is_signed:
+            return signed_word(codes)
         return sum((code * values**at for at, code in enumerate(codes)), as_expr(0))
 
     def factors(self, line: Expr, group: Expr) -> tuple[Expr, Expr]:
         scale, zero = self.scales[line, group] if self.scales else as_expr(1.0), self.zeros and self.zeros[line, group]
-        return scale, (centre_of(self.dtype, True) - self.offset - (zero or 0)) * scale
+        return scale, (self.centre - self.offset - (zero or 0)) * scale
 
 
 def stored_weight(task: Task) -> Stored | None:
@@ -69,7 +86,7 @@ def with_codes(task: Task, stored: Stored, device: DeviceInfo) -> Contraction:
         return as_stored(task)
     dtype = "float32" if device.is_cpu else "float16" if working == FLOAT8 else working
     problem = with_float_input(problem, dtype)
-    return problem if device.is_cpu else _in_runs(problem, stored, dtype)
+    return problem if device.is_cpu else _in_runs(problem, stored, dtype, device)
 
 
 def with_float_input(problem: Contraction, dtype: str) -> Contraction:
@@ -129,22 +146,28 @@ def _cut_taps(access: Access, k_axes: Sequence[Axis]) -> dict[Axis, list[tuple[E
     return cuts
 
 
-def _normalized(problem: Contraction, stored: Stored) -> tuple[Contraction, Callable[[Expr, Expr, Expr], Expr]]:
+def _normalized(
+    problem: Contraction, stored: Stored, dtype: str = ""
+) -> tuple[Contraction, Callable[[Expr, Expr, Expr], Expr]]:
     """The epilogue takes over each line's largest factor, so that 16-bit floats hold the rest whatever the scales.
 
     The function gives what is left of a line's and a group's scale (0) or shift (1).
     """
     groups, reach = Axis(ceil_div(problem.k, stored.group)), 1 << bits_of(stored.dtype) - 1
 
+    power, unit = (LARGEST_POWERS[dtype], SIGNED_UNITS[dtype]) if stored.is_signed else (1, 1)
+
     def largest(line: Axis) -> Expr:
         scale, shift = stored.factors(line, groups)
-        return Reduce(call("maximum", call("maximum", abs(scale), abs(shift) / reach), 1e-30), (groups,), "maximum")
+        size = call("maximum", call("maximum", abs(scale), abs(shift) / reach), 1e-30)
+        return Reduce(size / (power * unit) if stored.is_signed else size, (groups,), "maximum")
 
     most = compute("line_scales", stored.codes.shape[:1], "float32", largest)
 
     def factor(line: Expr, group: Expr, which: Expr) -> Expr:
-        own = call("where", which < 1, *stored.factors(line, group))
-        return own / call("maximum", most[line], 1e-30)
+        own = call("where", which < 1, *stored.factors(line, group)) / call("maximum", most[line], 1e-30)
+        # In two steps, since a float cannot hold one over the unit.
+        return call("where", which < 1, own / (power * unit) * power, own) if stored.is_signed else own
 
     return with_sum(problem, problem.sum * most[flat((*problem.b.batch_axes, *problem.b.axes))], most), factor
 
@@ -152,8 +175,8 @@ def _normalized(problem: Contraction, stored: Stored) -> tuple[Contraction, Call
 def _coded(
     problem: Contraction, stored: Stored, dtype: str, word: Access, position: Expr, **rest: object
 ) -> Contraction:
-    b, centre = problem.b, centre_of(stored.dtype, stored.has_factors)
-    fields: dict = {"factors": (), "factor_tensor": None, "group": stored.group} | rest
+    b, centre = problem.b, stored.centre
+    fields: dict = {"factors": (), "factor_tensor": None, "group": stored.group, "is_signed": stored.is_signed} | rest
     coded = Coded(
         word, b.batch_axes, b.axes, problem.a.k_axes, code_type=stored.dtype, decoded_type=dtype, centre=centre,
         position=position, **fields,
@@ -162,8 +185,11 @@ def _coded(
     return replace(problem, b=coded, packed=(*problem.packed, *((each, None) for each in needed)))
 
 
-def _in_runs(problem: Contraction, stored: Stored, dtype: str) -> Contraction:
+def _in_runs(problem: Contraction, stored: Stored, dtype: str, device: DeviceInfo) -> Contraction:
     """The layout of every core of a GPU, so that a weight is packed once for all sizes."""
+    # A rounded shift moves its whole group one way, which only short groups of coarse codes can bear.
+    is_narrow = stored.scales and stored.group <= _LONGEST_STEP and bits_of(stored.dtype) == 4
+    stored = stored._replace(is_signed=bool(is_narrow and dtype in SIGNED_UNITS and device.has_mma))
     b, n, count = problem.b, problem.n, per_word(stored.dtype)
     batch, line, k, run = flat(b.batch_axes), flat(b.axes), flat(b.k_axes), count * RUN_WORDS
 
@@ -180,9 +206,7 @@ def _in_runs(problem: Contraction, stored: Stored, dtype: str) -> Contraction:
     # Tensor cores need groups that divide their step, or are made of steps. Other groups are cut up to suit them.
     group = power_of_two_in(stored.group, _LONGEST_STEP) if stored.group % SLICE == 0 else stored.group
     group = group if stored.scales else round_up(problem.k, _LONGEST_STEP)
-    problem, factor = _normalized(problem, stored)
-    # A rounded shift moves its whole group one way, which only short groups of coarse codes can bear.
-    is_narrow = stored.scales and stored.group <= _LONGEST_STEP and bits_of(stored.dtype) == 4
+    problem, factor = _normalized(problem, stored, dtype)
     factors = compute(
         "factors",
         (problem.batch, ceil_div(problem.k, group), round_up(2 * n, 8)),

@@ -90,7 +90,8 @@ class Wgmma(WgmmaShape):
         boxes, outputs = self.steps * self.boxes, self.tile_m * self.tile_n
         instruction = self._instruction_cycles()
         epilogue = outputs / self.splits * p.epilogue_instructions / 128
-        product = boxes * self.swizzle / 32 * self.tile_m / 64 * instruction + self.steps * 30
+        stepping = 250 if self.patched and self.boxes == 1 else 30  # one tap is too short to hide finding the next
+        product = boxes * self.swizzle / 32 * self.tile_m / 64 * instruction + self.steps * stepping
         summing = boxes * self.box_k * self.tile_m * p.row_sum_instructions / 128  # mostly in the product's shadow
         product = max(product, summing) + summing / 4
         math = product + outputs / 64 + 1.5 * epilogue

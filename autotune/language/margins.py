@@ -26,10 +26,12 @@ from autotune.language.reference import (
     whole,
 )
 from autotune.language.slicing import Ranges
+from autotune.language.threads import on_all_cores
 from autotune.spec.dtypes import BOOL, DTYPES, FLOAT8S, FLOAT32, FLOATS, DType, numpy_dtype
 from autotune.spec.errors import walking_a_definition
 
 _NONE = np.zeros(())
+_CHUNK_ELEMENTS = 1 << 20  # each thread holds several arrays of them for each node
 _SUM_ERROR = 5e-5  # of the terms' magnitudes, in any order and on any core
 _FUNCTION_ERROR = 2e-5
 _EXACT = ("where", "maximum", "minimum", "round", "fmod")
@@ -46,7 +48,7 @@ def margins(evaluator: Evaluator, outputs: Sequence[Tensor], sum_error: float = 
 
 
 def _distance(a: Array, b: Array) -> Array:
-    return np.where(a == b, 0, np.nan_to_num(np.abs(a * 1.0 - b), nan=np.inf, posinf=np.inf))
+    return np.where(a == b, 0, np.fmin(np.abs(np.subtract(a, b, dtype=np.float64)), np.inf))  # a NaN is infinitely far
 
 
 def _rounded(value: Array, error: Array, dtype: str) -> Array:
@@ -55,7 +57,7 @@ def _rounded(value: Array, error: Array, dtype: str) -> Array:
 
     limits = ml_dtypes.finfo(numpy_dtype(dtype))
     step = (np.abs(value) + error) * float(limits.eps) + float(limits.smallest_subnormal)
-    is_exact = (error == 0) & (value.astype(numpy_dtype(dtype)).astype(np.float64) == value)
+    is_exact = not error.all() and (error == 0) & (value.astype(numpy_dtype(dtype)).astype(np.float64) == value)
     return np.where(is_exact | np.isinf(value), error, error + step)
 
 
@@ -87,6 +89,11 @@ def _at_corners(op: str, values: list[Array], errors: list[Array]) -> Array:
         return moved + np.where((moved > 0) & (np.minimum(rest, divisor - rest) <= moved), divisor, 0)
     if op == "mod":
         return np.where(errors[0] + errors[1] > 0, np.inf, 0)
+    if op in _ROUNDED_ONCE and all(np.isfinite(each).all() for each in (*values, *errors)):
+        if op != "mul":
+            return errors[0] + errors[1]
+        moves = [errors[0] * (np.abs(values[1] * 1.0) + errors[1])] if errors[0].any() else []
+        return sum(moves, errors[1] * np.abs(values[0] * 1.0) if errors[1].any() else _NONE)
     function, values = FUNCTIONS[{"and": "minimum", "or": "maximum"}.get(op, op)], [each * 1.0 for each in values]
     ends = [
         (value - error, value + error) if error.any() else (value,) for value, error in zip(values, errors, strict=True)
@@ -123,12 +130,18 @@ class _Bounds:
                 tensor, np.float64, lambda part: _SliceBounds(part, self, turn).of_tensor(tensor, rounding)
             )
             return error if error.any() else _NONE
-        result, held = _NONE, self.evaluator.ranges_of(tensor.axes)
-        for ranges in chunks(tensor.body, held):
-            if (error := _Chunk(self, ranges).of_cast(tensor.body, DTYPES[tensor.dtype], rounding)).any():
-                result = np.zeros([*map(len, held.values())]) if result is _NONE else result
-                result[self.evaluator.place(ranges)] = error
-        return result
+        body, held = tensor.body, self.evaluator.ranges_of(tensor.axes)
+        result = np.zeros([*map(len, held.values())])
+
+        def fill(ranges: Ranges) -> None:
+            with np.errstate(all="ignore"):
+                if (error := _Chunk(self, ranges).of_cast(body, DTYPES[tensor.dtype], rounding)).any():
+                    result[self.evaluator.place(ranges)] = error
+
+        first, *others = chunks(body, held, _CHUNK_ELEMENTS)
+        fill(first)  # which finds the bounds of all that they read
+        on_all_cores(fill, others)
+        return result if result.any() else _NONE
 
 
 class _SliceBounds(_Bounds):

@@ -363,8 +363,8 @@ def factors_of(node: Reduce) -> list[Expr]:
     return operands(node.body, "mul") if node.op == "add" else [node.body]
 
 
-def chunks(body: Expr, ranges: Ranges) -> Iterator[Ranges]:
-    """Halves the ranges until no array that `body` needs is large."""
+def chunks(body: Expr, ranges: Ranges, most: int = _CHUNK_ELEMENTS) -> Iterator[Ranges]:
+    """Halves the ranges until no array that `body` needs has more elements than `most`."""
     factors = [factor for node in body.walk() if isinstance(node, Reduce) for factor in factors_of(node)]
 
     def elements(axes: tuple[Axis, ...]) -> int:
@@ -373,9 +373,9 @@ def chunks(body: Expr, ranges: Ranges) -> Iterator[Ranges]:
 
     largest = max([tuple(ranges), *(factor.free_axes for factor in factors)], key=elements)
     axis = next((axis for axis in ranges if axis in largest and len(ranges[axis]) > 1), None)
-    if axis is None or elements(largest) <= _CHUNK_ELEMENTS:
+    if axis is None or elements(largest) <= most:
         yield ranges
         return
     middle = len(ranges[axis]) // 2
-    yield from chunks(body, ranges | {axis: ranges[axis][:middle]})
-    yield from chunks(body, ranges | {axis: ranges[axis][middle:]})
+    yield from chunks(body, ranges | {axis: ranges[axis][:middle]}, most)
+    yield from chunks(body, ranges | {axis: ranges[axis][middle:]}, most)

@@ -204,7 +204,7 @@ def _swapped(setting: Setting) -> Iterator[Config]:
 
 
 def experiments(setting: Setting) -> Iterator[Config]:
-    """With turns or lent registers. No GPU has timed those, so an estimate alone must not choose them."""
+    """Swapped, with turns or with lent registers. Their estimates are too rough to choose a default by."""
     problem, device = setting.problem, setting.device
     yield from _swapped(setting)
     if 2 * setting.tiles(128, 128) <= device.compute_units:

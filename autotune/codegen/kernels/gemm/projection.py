@@ -13,6 +13,7 @@ from autotune.codegen.tiles.operand import Operand
 from autotune.language.expr import (
     Access,
     Axis,
+    Call,
     Expr,
     Reduce,
     Tensor,
@@ -100,6 +101,16 @@ def _with_gain(task: Task, layer: Contraction) -> Contraction:
     return replace(with_sum(layer, layer.sum * factor), a=scaled, row_sums=tuple(reductions(factor)))
 
 
+def _with_one_term(output: Tensor, value: Expr, scaled: Expr, shift: Expr) -> Tensor:
+    """`value` is the sum of the other two. A bias then meets the shift once for a column, and not at every element."""
+    assert output.body is not None
+    sums = (
+        node for node in output.body.walk() if isinstance(node, Call) and node.op == "add" and node.args[0] is value
+    )
+    terms = {node: scaled + (shift + node.args[1]) for node in sums if node.args[1].free_axes == shift.free_axes}
+    return replace(output, body=substitute(output.body, terms))
+
+
 def _folded(task: Task, layer: Contraction) -> Contraction:
     """The gain goes into the weights, in a unit that keeps them within float16. x is multiplied as it lies."""
     inputs = {each.name: each for each in task.definition.inputs}
@@ -121,8 +132,9 @@ def _folded(task: Task, layer: Contraction) -> Contraction:
     mean = total(x, k) * (1 / k.extent)
     variance = total(x * x, k) * (1 / k.extent) - mean * mean
     factor = call("rsqrt", call("maximum", variance, mean * mean * _LEAST_VARIANCE) + task.eps)
-    value = (layer.sum - mean * sums[axes[1]]) * (factor * unit[0]) + shifts[axes[1]]
-    layer = with_sum(layer, value, peaks, unit, folded, sums, shifts)
+    scaled, shifted = (layer.sum - mean * sums[axes[1]]) * (factor * unit[0]), shifts[axes[1]]
+    layer = with_sum(layer, value := scaled + shifted, peaks, unit, folded, sums, shifts)
+    layer = replace(layer, outputs=tuple(_with_one_term(each, value, scaled, shifted) for each in layer.outputs))
     at = Axis(2, "moment")
     both = call("where", at < 1, mean, factor)
     moments = tuple(replace(each, axes=(axes[0], at), body=both) for each in task.definition.outputs[1:])

@@ -28,7 +28,7 @@ from autotune.schedule.space import Space
 
 SHIPPED = Path(__file__).parents[1] / "tuning_logs"
 DEVICE = load("h100-dense").device
-CARDS = DEVICE, replace(DEVICE, name="NVIDIA H200", cache_bytes=60 << 20, bytes_per_second=4.814e12)
+CARDS = DEVICE, replace(DEVICE, name="NVIDIA H200", cache_bytes=60 << 20, bytes_per_second=4.814304e12)
 DEPTH, ROUNDS = 7, 250
 PARAMETERS = {"max_depth": DEPTH, "eta": 0.08, "subsample": 0.8, "colsample_bynode": 0.3, "max_bin": 64, "nthread": 1}
 LEAST_TRIALS, LEAST_WORKLOADS = 200, 10  # of a family that the model speaks for

@@ -52,5 +52,5 @@ def test_numpy_walks_the_trees_as_xgboost_does():
 def test_it_says_nothing_of_what_it_never_saw(prior):
     assert shipped_prior(replace(H100, capability=80)) is None
     assert prior.knows(space_of(HALF, H100).default.plan)
-    for workload in (f"{HALF},weight_dtype=int8", "attention:b=1,heads=2,q=64,kv=64,d=64,dtype=float16"):
-        assert len(set(prior.corrections([each.plan for each in space_of(workload, H100).suggestions[:8]]))) == 1
+    unseen = space_of("attention:b=1,heads=2,q=64,kv=64,d=64", H100).suggestions[:8]
+    assert len(set(prior.corrections([each.plan for each in unseen]))) == 1

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from autotune.logs.files import write_log
 from autotune.networks.fusion import fuse
 from autotune.networks.joining import IF_MEASURED
 from autotune.networks.lowering import lower
+from autotune.networks.norm_joins import NORM
 from autotune.networks.onnx import read_model
 from autotune.networks.patterns.logged import logged_apart
 from autotune.networks.reference import outputs_of
@@ -142,24 +144,35 @@ def test_a_range_is_joined():
     assert layers_of(side_by_side, "rows", **ranges) == ["m=1..9,n=32,,bias=true"]
 
 
+def tasks_apart(model, choose):
+    fuse(graph := read_model(model).graph, apart=choose(read_model(model).graph))
+    return [step.task for step in lower(graph).steps]
+
+
+def chosen_by_a_log(model, folder, seconds):
+    records = [record_of(str(t), space_of(str(t), cpu_info()).default, each) for t, each in seconds.items()]
+    write_log(path := folder / f"{len(list(folder.iterdir()))}.log", records)
+    with autotune.apply_best(path):
+        return tasks_apart(model, lambda graph: logged_apart(graph, True, cpu_info()))
+
+
 def test_the_logs_choose_between_the_whole_and_its_parts(tmp_path):
     m = Model(x=(6, 16))
     model = m.finish(gated(m, "x"))
-
-    def tasks(choose):
-        fuse(graph := read_model(model).graph, apart=choose(read_model(model).graph))
-        return [step.task for step in lower(graph).steps]
-
-    def chosen(seconds):
-        records = [record_of(str(t), space_of(str(t), cpu_info()).default, each) for t, each in seconds.items()]
-        write_log(path := tmp_path / f"{len(list(tmp_path.iterdir()))}.log", records)
-        with autotune.apply_best(path):
-            return tasks(lambda graph: logged_apart(graph, True, cpu_info()))
-
-    [whole], parts = tasks(lambda _: ()), tasks(fuse)
+    chosen = partial(chosen_by_a_log, model, tmp_path)
+    [whole], parts = tasks_apart(model, lambda _: ()), tasks_apart(model, fuse)
     each = dict.fromkeys(parts, 1.0)
     assert [chosen(each), chosen(each | {whole: 2.1}), chosen(each | {whole: 1.9})] == [parts, parts, [whole]]
     assert chosen({parts[0]: 1.0}) == [whole]
+
+
+def test_a_gate_that_lost_only_beside_its_norm_is_kept(tmp_path):
+    m = Model(x=(1, 16))
+    model = m.finish(gated(m, rms(m, "x")))
+    [whole], halves = tasks_apart(model, lambda _: ()), tasks_apart(model, fuse)[-2:]
+    norm, gate = tasks_apart(model, lambda graph: [each for each in fuse(graph) if each[0] == NORM])
+    seconds = {whole: 10.7, norm: 1.1, gate: 7.1} | dict.fromkeys(halves, 4.6)
+    assert chosen_by_a_log(model, tmp_path, seconds) == [norm, gate]
 
 
 @pytest.mark.skipif(not COMPILER, reason="g++ is not installed")

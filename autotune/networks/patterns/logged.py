@@ -34,7 +34,7 @@ class Variant(NamedTuple):
 
 def best_apart(variant: Callable[[Set[Match]], Variant], device: DeviceInfo) -> frozenset[Match]:
     """A fusion also changes the tasks around it, so whole networks are compared."""
-    logs, apart = logs_for_calls(), frozenset[Match]()
+    logs, apart, variant = logs_for_calls(), frozenset[Match](), cache(variant)
     if not any(logs) or not (best := variant(apart)).matches:
         return apart
 
@@ -57,8 +57,13 @@ def best_apart(variant: Callable[[Set[Match]], Variant], device: DeviceInfo) -> 
             return lacking(*new.needed) < lacking(*old.needed)
         return sum(seconds(task) or 0 for task in ours) < sum(seconds(task) or 0 for task in theirs)
 
+    def time_without(match: Match) -> float:
+        own = variant(frozenset([match]))
+        total = sum(math.nan if (each := seconds(task)) is None else each for task in (*own.needed, *own.others))
+        return math.inf if math.isnan(total) else total
+
     matches = set(best.matches)
-    for match in best.matches:
+    for match in sorted(best.matches, key=time_without):  # or a gate would go for the fault of its norm
         if is_better(other := variant(apart | {match}), best):
             apart, best = apart | {match}, other
         matches.update(other.matches)

@@ -266,6 +266,8 @@ def speed(options: argparse.Namespace) -> int:
     shapes, log, target = {"image": images["image"].shape}, options.folder / "speed.log", resolve(options.target)
     forms, networks = {"float16": "", "int8": "qdq-channel-int8", "uint8": "qdq-channel-uint8"}, {}
     for label, form in forms.items():
+        if form and options.pattern not in form:
+            continue
         path = resnet(options.folder, "resnet50-random" if options.random_weights else "resnet50", form)
         if options.trials:
             counts = model_tasks(path, shapes, "float16").counts

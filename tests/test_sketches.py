@@ -227,3 +227,7 @@ def test_every_sketch_is_right_on_cuda():
 
 def test_every_sketch_of_a_hopper_card_has_a_legal_config():
     assert len(every_sketch(map(drawn, range(18, 24)), H100)) > 6
+
+
+def test_wgmma_is_not_offered_rows_that_tma_cannot_follow():
+    assert every_sketch(["einsum:a=cihk,b=hnk,out=ichn,c=2,i=64,n=64,k=64,h=8,dtype=float16"], H100)

@@ -146,6 +146,11 @@ def choose_band(setting: Setting, knobs: Knobs, tile_m: int, tile_n: int) -> int
 
 
 def choose_k_layout(problem: Contraction, knobs: Knobs, is_usable: Callable[[Contraction], bool]) -> Contraction:
+    layouts = usable_k_layouts(problem, is_usable)
+    return layouts[knobs.choice("depth_layout", list(layouts))]
+
+
+def usable_k_layouts(problem: Contraction, is_usable: Callable[[Contraction], bool]) -> dict[str, Contraction]:
     """Operands as they are, or copies whose k runs in whole 32-byte sectors."""
     axes, size = problem.a.k_axes, problem.a.size
     layouts = {"direct": problem} if is_usable(problem) else {}
@@ -154,7 +159,7 @@ def choose_k_layout(problem: Contraction, knobs: Knobs, is_usable: Callable[[Con
         kept |= {"im2col": 0} if len(axes) > 1 else {}
         copies = {name: with_aligned_k(problem, 32 // size, count) for name, count in kept.items()}
         layouts |= {name: copy for name, copy in copies.items() if is_usable(copy)}
-    return layouts[knobs.choice("depth_layout", list(layouts))]
+    return layouts
 
 
 def k_layouts(problem: Contraction) -> tuple[str, ...]:

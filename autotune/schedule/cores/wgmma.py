@@ -29,6 +29,11 @@ def has_views(problem: Contraction) -> bool:
     return bool(tma.operand_view(problem.a) and tma.operand_view(problem.b))
 
 
+def can_load(problem: Contraction) -> bool:
+    """A copy keeps the order of an operand's rows, which TMA may not be able to follow."""
+    return has_views(problem) or bool(common.usable_k_layouts(problem, has_views))
+
+
 def stores(problem: Contraction) -> tuple[str, ...]:
     if output_view(problem):
         return "tma", "direct"
@@ -224,7 +229,8 @@ def experiments(setting: Setting) -> Iterator[Config]:
 
 
 def _applies(setting: Setting) -> bool:
-    return setting.device.has_wgmma and setting.suits_tensor_cores and not isinstance(setting.problem.b, Coded)
+    suits = setting.device.has_wgmma and setting.suits_tensor_cores and not isinstance(setting.problem.b, Coded)
+    return suits and can_load(setting.problem)
 
 
 WGMMA = Core("wgmma", _applies, stages, suggest, sums_rows=True, experiments=experiments)

@@ -20,8 +20,7 @@ _ON_THE_CPU = {
 def on_the_gpu(page: str) -> Ratios:
     [table] = (block for block in page.split("\n\n") if block.startswith("| network |"))
     headings, _, *lines = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
-    theirs, ours = headings.index("`torch.compile`"), headings.index("ours, residuals too")
-    return {cells[0]: float(cells[theirs]) / float(cells[ours]) for cells in lines}
+    return {cells[0]: float(cells[headings.index("`torch.compile` over ours")]) for cells in lines}
 
 
 def on_the_cpu(page: str) -> Ratios:
@@ -35,7 +34,7 @@ def on_the_cpu(page: str) -> Ratios:
 def panels() -> dict[str, Ratios]:
     page = (DOCS / "performance.md").read_text()
     return {
-        "H100, float16, batch 8: against torch.compile": on_the_gpu(page),
+        "H200, 16-bit: against torch.compile with frozen weights": on_the_gpu(page),
         "Two Xeon cores, float32, batch 1: against ONNX Runtime": on_the_cpu(page),
     }
 
@@ -46,7 +45,7 @@ def draw() -> None:
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9}
     shown = panels()
     heights = [len(ratios) for ratios in shown.values()]
-    figure, parts = pyplot.subplots(2, figsize=(7, 2.9), height_ratios=heights, sharex=True, layout="constrained")
+    figure, parts = pyplot.subplots(2, figsize=(7, 3.3), height_ratios=heights, sharex=True, layout="constrained")
     for axes, (title, ratios) in zip(parts, shown.items(), strict=True):
         colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios.values()]
         axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color=colours), fmt="%.2f", padding=3)

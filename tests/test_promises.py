@@ -6,7 +6,6 @@ After adding to the interface, run `python tests/test_promises.py`. It pins what
 import dataclasses
 import importlib.util
 import inspect
-import json
 import runpy
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import msgspec
 import numpy as np
 import pytest
 import typer
-from helpers import CPU, H100, NVIDIA_OPENCL, device_of
+from helpers import CPU, device_of
 from onnx_models import Model
 
 import autotune
@@ -174,20 +173,10 @@ def test_the_version_1_network_runs_on_any_cpu():
         assert np.array_equal(network(x=x)[0], np.maximum(x @ w + 1, 0))
 
 
-def unmeasured():
-    return list(map(json.loads, (FOLDER / "unmeasured.jsonl").read_text().splitlines()))
-
-
-def test_configs_that_no_device_has_run_yet_build():
-    for each in unmeasured():
-        space = Space(Task.parse(each["workload"]), {"cuda": H100, "opencl": NVIDIA_OPENCL}[each["kind"]])
-        assert space.restore(each["schedule"], each["knobs"]).plan.program().run
-
-
 def test_the_version_1_log_has_every_template():
     """For a new one, append a record that `autotune tune --schedule NAME` has logged."""
     logged = {entry.record.config.schedule for entry in read_logs([LOG])}
-    assert {each.name for each in _built_in()} - logged == {each["schedule"] for each in unmeasured()}
+    assert {each.name for each in _built_in()} <= logged
 
 
 def test_the_version_1_jobs_file_means_what_it_did():

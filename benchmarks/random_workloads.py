@@ -163,6 +163,15 @@ class _Draw:
         m = self._size(12, 12) if norm in keys and folded not in keys else self._size(400, 2000)
         return f"dense:m={m},n={self._size(300, 2000)},k={self._size(1000, 3000)},{keys}"
 
+    def rotary(self) -> str:
+        batch, tokens, d = self._one_of(1, 1, 2, 3), self._one_of(1, 1, 2, 5, 20), self._one_of(2, 12, 32, 64, 80)
+        cache = joined((batch, self._one_of(1, 2, 3), tokens + self._one_of(0, 7, 100), d))
+        angles = joined((self._one_of(tokens, batch * tokens), self._one_of(d, d // 2)))
+        own = f"rotary={self._one_of('halves', 'neighbours')},cache={cache},angles={angles},{self._dtype()}"
+        weight = self._one_of("", ",weight=constant", f",weight_dtype={self._one_of(*CODES)},group=32")
+        rest = f"bias={self._one_of('true', 'false')},norm={self._one_of('none', 'rms', 'rms', 'layer')}{weight}"
+        return f"dense:m={batch * tokens},n={d * self._one_of(1, 2, 6)},k={self._rng.randint(8, 700)},{own},{rest}"
+
     def quantized(self) -> str:
         plain = self._one_of(*[self.dense] * 6, *[self.conv2d] * 3, self.grouped, self.depthwise)()
         weight, x = self._one_of(*[(each, "") for each in (*CODES, "uint4")], *EIGHT_BIT_PAIRS * 2, ("none", ""))
@@ -278,7 +287,7 @@ class _Draw:
 KINDS = {"dense": 10, "batch_matmul": 4, "conv2d": 12, "grouped": 3, "depthwise": 3, "contiguous": 3, "einsum": 4}
 KINDS |= {"elementwise": 2, "pool": 2, "reduce": 3, "concat": 1, "pad": 1, "resize": 1, "attention": 8, "spelled": 4}
 KINDS |= {"transposed": 4, "quantized": 12, "projection": 3, "mlp": 3, "separable": 3, "bottleneck": 3, "stem": 2}
-KINDS |= {"batch_norm": 3}
+KINDS |= {"batch_norm": 3, "rotary": 2}
 
 
 def _is_sound(task: Task) -> bool:
@@ -303,7 +312,7 @@ def random_workload(rng: random.Random, is_large: bool = False, kind: str | None
 def within_ranges(task: Task, rng: random.Random) -> Task:
     """A range that holds the task, with the task as its point. That is often at one of the ends."""
     operator = OPERATORS["attention" if task.op == "spelled" else task.op]  # a head's width is fused only if fixed
-    keys = [key for key in operator.varying if type(task.values[key]) is int]
+    keys = [key for key in operator.varying if type(task.values[key]) is int and not task.values.get("rotary")]
     text, point = str(task), {}
     for key in rng.sample(keys, rng.randint(1, len(keys))) if keys else ():
         value = task.values[key]

@@ -281,7 +281,7 @@ class Lowering:
         return self._loads[key]
 
     def write(self, access: Access, point: Point, value: Value) -> None:
-        offset, guard = locate(access, point)
+        [(offset, guard)] = self._places(access, point)
         if guard == NEVER:
             return
         b, lane = self._b, _lane(self._lanes)

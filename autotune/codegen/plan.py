@@ -115,6 +115,7 @@ class Plan:
         """With the layouts of views as variables too."""
         definition = self.definition
         tensors = {tensor.name: tensor for tensor in definition.inputs + definition.outputs}
+        in_place = {each.name: each.overwrites.name for each in definition.outputs if each.overwrites}
         prepare: list[Launch] = []
         run: list[Launch] = []
         for stage in self.stages:
@@ -122,7 +123,7 @@ class Plan:
             is_prepared = self._is_prepared(stage)
             launch, used = _generate(stage, self.device, None if is_prepared else self.overlap)
             tensors = tensors | used
-            (prepare if is_prepared else run).append(launch)
+            (prepare if is_prepared else run).append(launch.renamed(in_place) if in_place else launch)
         buffers = (Buffer(n, t.nbytes, self._role(t), t.updates.name if t.updates else "") for n, t in tensors.items())
         return Program(tuple(buffers), tuple(prepare), tuple(run))
 

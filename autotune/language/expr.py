@@ -290,6 +290,7 @@ class Tensor:
     unchanging: bool = False  # an input that is the same in every call
     layout: tuple[int, ...] = ()  # of a view: its first element, and the strides of all axes but the last, as sizes
     by_value: bool = False  # an input of one element, which kernels take as a parameter
+    overwrites: Tensor | None = None  # of an output: the input that it is written to, and reads only in its own place
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", str(self.dtype))  # a message cannot hold a DType
@@ -309,7 +310,7 @@ class Tensor:
 
     @property
     def updates(self) -> Tensor | None:
-        return self.body.updates if isinstance(self.body, External) else None
+        return self.body.updates if isinstance(self.body, External) else self.overwrites
 
     @cached_property
     def size(self) -> int:

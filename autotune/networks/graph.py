@@ -6,7 +6,8 @@ A length that varies between calls is a `Size`.
 | conv2d, dense, batch_matmul | x, w, bias, residual | the workload's window keys. Its `formula` is the epilogue |
 | conv2d_transpose | likewise, and w has its output channels first too | likewise |
 | conv2d or dense, on codes | also the rest of `PRODUCT_INPUTS`, or None for each that it lacks | also `group` |
-| dense, after `joining` | also any of `NORM_INPUTS` | the workload's keys for a gate and for norms |
+| dense, after `joining` | also any of `NORM_INPUTS` and `ROTARY_INPUTS` | their keys, and a gate's |
+| cache | the result of a dense layer with `rotary`, and the old cache that its kernel writes to | |
 | conv2d, with live weights | also `BATCH_NORM_INPUTS` | also `batch_norm` and `eps` |
 | moments | the result of a dense layer with a norm, whose kernel also writes these | |
 | mlp | x, both weights, both biases, residual | the first's formula `inner`, and `is_pointwise` for convolutions |
@@ -46,9 +47,11 @@ from autotune.networks.views import Rearrange, View, shape_after
 from autotune.operators.batch_norm import BATCH_NORM_INPUTS
 from autotune.operators.projection import NORM_INPUTS
 from autotune.operators.quantization import QDQ, SCALING
+from autotune.operators.rotary import ROTARY_INPUTS
 
 FACTORS = ("mul", "div")  # the folds that scale a product. The others shift it
-PRODUCT_INPUTS = ("x", "w", "bias", "residual", "scales", "zeros", *SCALING, *QDQ, *NORM_INPUTS, *BATCH_NORM_INPUTS)
+JOINED_INPUTS = (*NORM_INPUTS, *ROTARY_INPUTS, *BATCH_NORM_INPUTS)
+PRODUCT_INPUTS = ("x", "w", "bias", "residual", "scales", "zeros", *SCALING, *QDQ, *JOINED_INPUTS)
 
 
 @dataclass(eq=False)

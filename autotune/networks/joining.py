@@ -1,7 +1,7 @@
-"""Joins dense layers: a gate with what it scales, those side by side, their norm, and the two of a narrow MLP."""
+"""Joins dense layers: a gate with what it scales, those side by side, what lies around them, and a narrow MLP."""
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -16,6 +16,7 @@ from autotune.networks.norm_joins import FOLDED_NORM, NORM, join_norms
 from autotune.networks.patterns import Match
 from autotune.networks.patterns.spelling import Spelling, dense, same_views
 from autotune.networks.products import has_fixed_floats, input_types
+from autotune.networks.rotary_joins import ROTARY, join_rotations
 from autotune.networks.views import View
 from autotune.operators.formula import spell
 from autotune.spec.dtypes import FLOATS, numpy_dtype
@@ -25,7 +26,7 @@ from autotune.spec.sizes import highest
 Stack = Callable[[tuple[Value, ...], str], Value | None]
 
 GATE, SIBLINGS, MLP = "gate", "siblings", "mlp"
-IF_MEASURED = (FOLDED_NORM, MLP, *CONVOLUTION_JOINS)  # these are made only where the logs show that they pay
+IF_MEASURED = (FOLDED_NORM, ROTARY, MLP, *CONVOLUTION_JOINS)  # these are made only where the logs show that they pay
 JOINS = (GATE, SIBLINGS, NORM, *IF_MEASURED)
 
 _ALIGNED = 8  # columns of each part, so that its rows can be read in place
@@ -47,7 +48,11 @@ def stacked_data(values: tuple[Value, ...], dtype: str) -> Value | None:
 
 
 def join_products(
-    graph: Graph, apart: Container[Match] = (), stack: Stack = stacked_data, frozen: Container[Value] = ()
+    graph: Graph,
+    apart: Container[Match] = (),
+    stack: Stack = stacked_data,
+    frozen: Container[Value] = (),
+    written_to: Mapping[Value, Value] | None = None,
 ) -> list[Match]:
     """In place: the first layer of each join becomes the whole. Those in `apart` keep their parts.
 
@@ -65,6 +70,8 @@ def join_products(
             join(_Joiner(graph, stack, wants), layers)
     if layers := list(filter(_is_plain, graph.nodes)):
         join_norms(graph, layers, wants, lambda value: bool(value.data) or value in frozen)
+        bare = [n for n in layers if _is_affine(n.formula) and not any(map(n.settings.get, ("gate", "moments")))]
+        join_rotations(graph, bare, wants, written_to or {})
     join_convolutions(graph, [node for node in graph.nodes if _is_plain(node, "conv2d")], wants)
     _Joiner(graph, stack, wants).mlps()
     return list(dict.fromkeys(found))

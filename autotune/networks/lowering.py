@@ -95,7 +95,7 @@ class _Lowering(Storage):
     def _product(self, node: Node) -> None:
         (x, w), dtype, rank = node.inputs[:2], node.output.stored_as, len(node.output.shape)
         order = channels_last(rank) if node.op in CONVOLUTIONS else in_order(node.output)
-        if node.op == "dense" and not x.data:
+        if node.op == "dense" and not x.data and "rotary" not in node.settings:
             order = self._order_of_rows(x)
         ordered = ("x", "residual", "x_scale", "x_zero", "residual_moments", *["w"] * (node.op in CONVOLUTIONS))
         buffers = []
@@ -104,7 +104,11 @@ class _Lowering(Storage):
             is_ordered = name in ordered and len(value.shape) == rank
             buffers.append(self.in_memory(value, order if is_ordered else in_order(value), own))
         outputs = [node.output, *(each.output for each in self._readers[node.output] if each.op == "moments")]
-        self.emit(node.op, product_keys(node, x.shape, w.shape, dtype), buffers, *(self.new(n, order) for n in outputs))
+        results = [self.new(each, order) for each in outputs] + (buffers[-2:] if "rotary" in node.settings else [])
+        self.emit(node.op, product_keys(node, x.shape, w.shape, dtype), buffers, *results)
+
+    def _cache(self, node: Node) -> None:
+        self.pending[node.output] = self.pending[node.inputs[1]]
 
     def _moments(self, node: Node) -> None:
         """`_product` has written them."""

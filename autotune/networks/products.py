@@ -9,12 +9,11 @@ import numpy as np
 from autotune.language.elementwise import A, B, values_of
 from autotune.language.expr import call
 from autotune.language.reference import Array
-from autotune.networks.graph import FACTORS, Node, Value
-from autotune.operators.batch_norm import BATCH_NORM_INPUTS
+from autotune.networks.graph import FACTORS, JOINED_INPUTS, Node, Value
 from autotune.operators.formula import spell
 from autotune.operators.products import CONVOLUTIONS
-from autotune.operators.projection import NORM_INPUTS
 from autotune.operators.quantization import EIGHT_BITS, QDQ, SCALING, bias_type, qdq_types
+from autotune.operators.rotary import cached_columns
 from autotune.operators.task import Task, task_of
 
 
@@ -45,7 +44,8 @@ def product_keys(node: Node, x: Sequence[int], w: Sequence[int], dtype: str) -> 
     if node.op in CONVOLUTIONS:
         sizes = conv_keys(x, w)
     elif node.op == "dense":
-        sizes = {"m": math.prod(x[:-1]), "n": w[0] // (2 if "gate" in node.settings else 1), "k": w[1]}
+        columns = w[0] - 2 * cached_columns(node.settings)
+        sizes = {"m": math.prod(x[:-1]), "n": columns // (2 if "gate" in node.settings else 1), "k": w[1]}
     else:
         sizes = {"b": math.prod(x[:-2]), "m": x[-2], "n": w[-2], "k": w[-1]}
     keys = {"dtype": dtype, "weight": "constant" if node.inputs[1].data else None}
@@ -70,7 +70,7 @@ def input_types(node: Node, dtype: str) -> dict[str, str]:
     types |= {"bias": bias_type(dtype, qdq), "residual": dtype}
     types |= {name: "float32" if name.endswith("scale") else source if name == "x_zero" else dtype for name in SCALING}
     types |= zip(QDQ, qdq_types(qdq), strict=False)
-    types |= {name: "float32" if name.endswith("moments") else dtype for name in (*NORM_INPUTS, *BATCH_NORM_INPUTS)}
+    types |= dict.fromkeys(JOINED_INPUTS, dtype) | {"residual_moments": "float32", "positions": "int64"}
     return {name: own for name, own in types.items() if node.given(name)}
 
 

@@ -170,7 +170,7 @@ class Storage:
         buffer = self.in_memory(value, order, value.dtype)
         writer = self._written.get(buffer)
         is_exact = writer and same(_written_bytes(writer, buffer), nbytes)
-        if buffer in self.steps.outputs or not is_exact:
+        if buffer in self.steps.outputs or buffer in self.steps.inputs or not is_exact:
             buffer = self._write(Pending.stored(buffer, value.shape, value.dtype, order), order)
         self.steps.outputs.append(buffer)
 

@@ -2,7 +2,7 @@
 
 from autotune.language.definition import Definition
 from autotune.language.expr import Axis, Reduce, Tensor, total
-from autotune.operators import keys, products, projection, quantization
+from autotune.operators import keys, products, projection, quantization, rotary
 from autotune.operators.keys import Key, Operator, Values
 
 
@@ -22,17 +22,19 @@ def _normalize_dense(values: Values) -> None:
     quantization.normalize(values, values["k"], may_group=True)
     products.normalize(values)
     projection.normalize(values)
+    rotary.normalize(values)
 
 
 def _define_dense(values: Values) -> Definition:
     layer = _define(projection.layer_of(values))
-    return projection.define(values, layer) if projection.is_projection(values) else layer
+    layer = projection.define(values, layer) if projection.is_projection(values) else layer
+    return rotary.define(values, layer) if values["rotary"] else layer
 
 
 def _sizes(names: str) -> dict[str, Key]:
     return {name: keys.integer() for name in names}
 
 
-_DENSE_KEYS = _sizes("mnk") | products.QUANTIZABLE_KEYS | projection.KEYS
+_DENSE_KEYS = _sizes("mnk") | products.QUANTIZABLE_KEYS | projection.KEYS | rotary.KEYS
 DENSE = Operator("dense", _DENSE_KEYS, _normalize_dense, _define_dense, varying=("m",))
 BATCH_MATMUL = Operator("batch_matmul", _sizes("bmnk") | products.KEYS, products.normalize, _define, varying=(*"bmnk",))

@@ -5,7 +5,6 @@ inputs are those of `NORM_INPUTS` that the keys call for. A row's moments are it
 it: one layer writes them, so that a later one can add the same normalized rows, which never reach memory.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +15,7 @@ from autotune.language.definition import Definition
 from autotune.language.elementwise import C
 from autotune.language.expr import Axis, Expr, Tensor, accesses, call, compute, substitute, tensor, total
 from autotune.language.reference import Array
-from autotune.operators import keys, products
+from autotune.operators import keys, products, rotary
 from autotune.operators.keys import Key, Values
 from autotune.spec.dtypes import FLOATS
 
@@ -34,14 +33,15 @@ NORM_INPUTS = ("gain", "shift", "residual_moments", "residual_gain", "residual_s
 
 def is_projection(values: Values) -> bool:
     """Of any built-in product's."""
-    return bool(values.get("gate") or values.get("norm") or values.get("residual_norm"))
+    return any(map(values.get, ("gate", "norm", "residual_norm", "rotary")))
 
 
 def normalize(values: Values) -> None:
     if is_projection(values) and (values["input_dtype"] or values["qdq"] or values["dtype"] not in FLOATS):
-        raise ValueError("gate and norm need an input and a result of one float type, and no qdq")
-    if values["gate"] and any(values[key] for key in ("act", "residual", "post", "epilogue")):
-        raise ValueError("gate is the whole epilogue, but for a bias")
+        raise ValueError("gate, norm and rotary need an input and a result of one float type, and no qdq")
+    for name, other in (("gate", "rotary"), ("rotary", "moments")):
+        if values[name] and any(values[key] for key in ("act", "residual", "post", "epilogue", other)):
+            raise ValueError(f"{name} is the whole epilogue, but for a bias")
     if values["eps"] < 0:
         raise ValueError("eps must not be negative")
     if values["moments"] and values["norm"] != "layer":
@@ -74,16 +74,15 @@ def _normalized(x: Tensor, values: Values, inputs: dict[str, Tensor]) -> tuple[T
 
 
 def layer_of(values: Values) -> Values:
-    """The dense layer within, which has the columns of both halves."""
-    own = {name: key.default for name, key in KEYS.items() if name != "residual_norm"}
-    return values | own | {"n": values["n"] * (2 if values["gate"] else 1)}
+    """The dense layer within, which has the columns of both halves, or those of the keys and the values too."""
+    own = {name: key.default for name, key in (KEYS | rotary.KEYS).items() if name != "residual_norm"}
+    return values | own | {"n": values["n"] * (2 if values["gate"] else 1) + 2 * rotary.cached_columns(values)}
 
 
-def gated(values: Values, wide: Tensor, element: Callable[[Expr], Expr]) -> Tensor:
-    """`element` gives the layer's result in a column, for the row that is the first axis of `wide`."""
-    n, row, column = values["n"], wide.axes[0], Axis(values["n"], "column")
-    body = ACTIVATIONS[values["gate"]](element(column)) * element(column + n)
-    return Tensor("out", (wide.shape[0], n), wide.dtype, (row, column), body)
+def gated(values: Values, wide: Tensor, column: Axis, first: Expr, second: Expr) -> Tensor:
+    """Of the layer's results in that column of each half, for the row that is the first axis of `wide`."""
+    body = ACTIVATIONS[values["gate"]](first) * second
+    return Tensor("out", (wide.shape[0], values["n"]), wide.dtype, (wide.axes[0], column), body)
 
 
 def define(values: Values, layer: Definition) -> Definition:
@@ -104,11 +103,9 @@ def define(values: Values, layer: Definition) -> Definition:
         (row, column), (both, gain, shift) = output.axes, added[-3:]
         normed[reads["residual"]] = (reads["residual"] - both[row, 0]) * both[row, 1] * gain[column] + shift[column]
     body, column = substitute(output.body, normed), output.axes[1]
-    output = (
-        gated(values, output, lambda at: substitute(body, {column: at}))
-        if values["gate"]
-        else replace(output, body=body)
-    )
+    own = Axis(n, "column")
+    halves = (substitute(body, {column: at}) for at in (own, own + n))
+    output = gated(values, output, own, *halves) if values["gate"] else replace(output, body=body)
     make_inputs = partial(_drawn, values, layer, added)
     return replace(layer, inputs=(*layer.inputs, *added), outputs=(output, *moments), make_inputs=make_inputs)
 

@@ -104,4 +104,4 @@ def rotary(graph: Graph, x: Value, cos: Value, sin: Value, interleaved: bool = F
         )
         return source[at] * cosine + partner * sign * sine
 
-    return graph.compute([x, cos, sin], x.shape, x.dtype, element)
+    return graph.add("compute", [x, cos, sin], x.shape, x.dtype, element=element, interleaved=interleaved)

@@ -26,7 +26,8 @@ def put(graph: Graph, x: Value, index: Value, source: Value, axis: int) -> Value
     # Every layer's cache is written at the same positions.
     alike = (node.output for node in graph.nodes if node.inputs == [index] and node.settings.get("rows") == length)
     rows = next(alike, None) or graph.add("compute", [index], (length,), "int32", element=last_naming, rows=length)
-    return graph.add("compute", [x, rows, source], x.shape, x.dtype, element=element, overwrites=True)
+    inputs = [x, rows, source]
+    return graph.add("compute", inputs, x.shape, x.dtype, element=element, overwrites=True, positions=index, axis=axis)
 
 
 def put_slice(graph: Graph, x: Value, source: Value, axis: int, start: int, step: int = 1) -> Value:

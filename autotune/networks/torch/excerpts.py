@@ -12,7 +12,7 @@ import torch
 from autotune.execute.arguments import Port
 from autotune.execute.link import Step, Steps
 from autotune.language.expr import compute, tensor
-from autotune.networks.graph import Node, Value
+from autotune.networks.graph import JOINED_INPUTS, Node, Value
 from autotune.networks.joining import join_products
 from autotune.networks.lengths import placed_task, same
 from autotune.networks.lowering import lower_apart
@@ -32,7 +32,6 @@ from autotune.networks.torch.weights import Operands
 from autotune.operators.batch_norm import BATCH_NORM_INPUTS
 from autotune.operators.network.compute import keys_of
 from autotune.operators.products import PRODUCTS
-from autotune.operators.projection import NORM_INPUTS
 from autotune.operators.task import task_of
 from autotune.ops.torch_operator import CALL
 from autotune.spec.integers import dense_strides
@@ -192,7 +191,12 @@ class Excerpt:
         if any(node.target is CALL for node in self.nodes):
             fuse_calls(graph, {each for each in origins if origins[each].target is CALL}, self.source.fuses_residuals)
         unchanging = ChainMap[Value, Any](frozen, dict.fromkeys(given[: self.fixed]))
-        matches = join_products(graph, apart, partial(_stacked, frozen, parts), unchanging)
+        writes = [*zip(self.written, graph.outputs[len(self.outputs) :], strict=True)]
+        written_to = {value: given[at] for at, value in writes}
+        matches = join_products(graph, apart, partial(_stacked, frozen, parts), unchanging, written_to)
+        done = {node.output: node.inputs[1] for node in graph.nodes if node.op == "cache"}
+        writes = [(at, value) for at, value in writes if done.get(value) is not given[at]]
+        graph.outputs[len(self.outputs) :] = [value for _, value in writes]
         matches += [_BATCH_NORMS] * bool(self._live_norms)
         readers = graph.readers()
         frozen = {value: names for value, names in frozen.items() if readers[value]}
@@ -205,7 +209,7 @@ class Excerpt:
         del steps.inputs[len(steps.inputs) - len(parts) :]
 
         overwritten = {node.output: node.inputs[0] for node in graph.nodes if node.settings.get("overwrites")}
-        for at, value in reversed([*zip(self.written, graph.outputs[len(self.outputs) :], strict=True)]):
+        for at, value in reversed(writes):
             _write_back(steps, steps.inputs[len(frozen) + at], value, overwritten.get(value) is given[at])
         steps = launched_together(steps)
         places = (at for at, step in enumerate(steps.steps) if step.task.op in PRODUCTS)
@@ -223,7 +227,7 @@ class Excerpt:
 
     def _is_joined(self, product: Node, number: int) -> bool:
         is_wider = product.inputs[1].shape != self.source.folds[number].product.inputs[1].shape
-        return is_wider or any(map(product.given, (*NORM_INPUTS, *BATCH_NORM_INPUTS)))
+        return is_wider or any(map(product.given, JOINED_INPUTS))
 
     def _layer(self, product: Node, origin: Any) -> int | Fold | None:
         """Its number, or a fold of its own if only this graph has that product."""

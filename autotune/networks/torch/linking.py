@@ -164,8 +164,8 @@ class Linker:
                 names = _read_of_weights(program)
                 ticketed.append(Ticketed(lowered.tickets[at], program, names))
                 of_tickets += (own := [next(numbers) for _ in names])
-                given = zip(inputs, program.with_role("input", "constant"), strict=True)
-                inputs = (*(number for number, buffer in given if buffer.role == "input"), *own)
+                given = zip(inputs, program.given, strict=True)
+                inputs = (*(number for number, buffer in given if buffer.role != "constant"), *own)
                 program = _given_weights(program, names)
             elif packing := use.layer is not None and inputs[1] in frozen and self._packing(program, inputs):
                 packings[frozen[inputs[1]]] = packing
@@ -182,7 +182,7 @@ class Linker:
 
     def _packing(self, program: Program, inputs: tuple[int, ...]) -> Packing | None:
         packing = Program(program.with_role("constant", "packed"), program.prepare, ())
-        given = zip(inputs, program.with_role("input", "constant"), strict=True)
+        given = zip(inputs, program.given, strict=True)
         others = [number for number, buffer in given if buffer.role == "constant"][1:]
         fixed = self.lowered.steps.inputs[len(self.lowered.frozen) :][: self._fixed]
         is_once = program.prepare and not packing.variables and set(others) <= set(fixed)

@@ -133,9 +133,9 @@ def with_splits(
 def choose_splits(setting: Setting, knobs: Knobs, tiles: int, steps: int) -> int:
     room = 6 * setting.device.compute_units
     counts = [n for n in (2, 3, 4, 6, 8, 12, 16, 32, 64) if lowest(tiles) * n <= room and 2 * n <= lowest(steps)]
-    return knobs.choice(
-        "split_k", [1] if varies(steps) or setting.problem.places or setting.problem.row_sums else [1, *counts]
-    )
+    problem = setting.problem
+    is_whole = varies(steps) or problem.places or problem.row_sums or problem.targets
+    return knobs.choice("split_k", [1] if is_whole else [1, *counts])
 
 
 def choose_band(setting: Setting, knobs: Knobs, tile_m: int, tile_n: int) -> int:

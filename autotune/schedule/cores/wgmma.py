@@ -230,7 +230,7 @@ def experiments(setting: Setting) -> Iterator[Config]:
 
 def _applies(setting: Setting) -> bool:
     suits = setting.device.has_wgmma and setting.suits_tensor_cores and not isinstance(setting.problem.b, Coded)
-    return suits and can_load(setting.problem)
+    return suits and not setting.problem.targets and can_load(setting.problem)
 
 
 WGMMA = Core("wgmma", _applies, stages, suggest, sums_rows=True, experiments=experiments)

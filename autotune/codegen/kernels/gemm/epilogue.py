@@ -100,9 +100,11 @@ class Epilogue:
         return first
 
     def _write(self, output: Tensor, row: Index, column: Index, value: ir.Value) -> None:
-        lanes = value.type.lanes
+        lanes, problem = value.type.lanes, self._problem
         with self._b.when(self._owns(row)):
-            Lowering(self._b, lanes).write(output[output.axes], self.point(row, column, lanes), value)
+            lowering = Lowering(self._b, lanes)
+            for place in problem.targets[problem.outputs.index(output)] if problem.targets else [output[output.axes]]:
+                lowering.write(place, self.point(row, column, lanes), value)
 
     def _store(self, row: Index, column: Index, value: ir.Value) -> None:
         self._write(self._problem.output, row, column, value)

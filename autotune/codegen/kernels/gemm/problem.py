@@ -34,6 +34,7 @@ class Contraction:
     pair: tuple[Reduce, ...] = ()  # if any, the nodes in place of `sum`: its even columns, and its odd ones
     row_sums: tuple[Reduce, ...] = ()  # further nodes, over k and a row of a
     row_outputs: tuple[Tensor, ...] = ()  # a few numbers for each row, which follow from those
+    targets: tuple[tuple[Access, ...], ...] = ()  # if any: for each output, the places that get it in its stead
 
     @staticmethod
     @lru_cache(maxsize=256)

@@ -1,4 +1,4 @@
-"""Rewrites a dense layer with a gate or a norm as one product."""
+"""Rewrites a dense layer with a gate, a norm or a rotation as one product."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ from autotune.language.expr import (
     substitute,
     total,
 )
-from autotune.operators import projection
+from autotune.operators import projection, rotary
 from autotune.operators.task import Task, task_of
 from autotune.spec.dtypes import SIZES
 from autotune.spec.index import ALWAYS, Guard
@@ -57,39 +57,64 @@ def is_one_product(task: Task) -> bool:
 def as_one_product(task: Task, layer: Contraction) -> Contraction:
     if task.values.get("norm"):
         layer = _folded(task, layer) if task.gain == "constant" else _with_gain(task, layer)
-    return _gated(task, layer) if task.values.get("gate") else layer
+    return (
+        _gated(task, layer)
+        if task.values.get("gate")
+        else _rotated(task, layer)
+        if task.values.get("rotary")
+        else layer
+    )
 
 
 def in_stages(task: Task, layer: Contraction) -> tuple[Contraction, tuple[Tensor, ...]]:
     """With the norm as earlier stages, and the outputs that later ones write."""
     definition, output = task.definition, layer.output
     if task.values.get("norm"):
-        normed = next(each for each in definition.output.sources if each.name == "normed")
+        normed = next(each for each in in_order(definition.outputs) if each.name == "normed")
         earlier = ((each, None) for each in in_order([normed]) if each.body)
         a = replace(layer.a, access=normed[layer.a.access.indices])
         layer = replace(layer, a=a, packed=(*layer.packed, *earlier))
+    wide = replace(output, name="wide")
+    if task.values.get("rotary"):
+        ends = rotary.outputs_of(task.values, {each.name: each for each in definition.inputs}, wide)
+        return replace(layer, outputs=(wide,)), (*(each for each in ends[1].sources if each.name == "named"), *ends)
     if not task.values.get("gate"):
         return layer, definition.outputs[1:]
-    wide = replace(output, name="wide")
-    gated = projection.gated(task.values, wide, lambda at: wide[wide.axes[0], at])
+    own = Axis(task.n, "column")
+    gated = projection.gated(task.values, wide, own, wide[wide.axes[0], own], wide[wide.axes[0], own + task.n])
     return replace(layer, outputs=(wide,)), (gated, *definition.outputs[1:])
 
 
-def _gated(task: Task, layer: Contraction) -> Contraction:
-    """The halves' columns take turns, so that whoever holds a gate holds what it scales."""
-    wide, (column,), half, pair = layer.output, layer.b.axes, Axis(2, "half"), list[Any]()
-
-    def element(at: Expr) -> Expr:
-        assert wide.body is not None
-        pair.append(substitute(layer.sum, {column: at}))
-        return substitute(wide.body, {layer.sum: pair[-1], column: at})
-
-    output = projection.gated(task.values, wide, element)
-    own = output.axes[1]
-    moved: Callable[[Expr], Any] = partial(substitute, values={column: own + half * task.n})
-    b = replace(layer.b, access=moved(layer.b.access), axes=(own, half))
+def _in_pairs(layer: Contraction, pairs: Axis, column_of: Callable[[Any], Expr]) -> tuple[Contraction, list[Expr]]:
+    """With the columns of each pair side by side, so that whoever holds one holds the other. Also both results."""
+    body, (column,), side = layer.output.body, layer.b.axes, Axis(2, "half")
+    assert body is not None
+    sums: list[Any] = [substitute(layer.sum, {column: column_of(n)}) for n in range(2)]
+    results = [substitute(body, {layer.sum: own, column: column_of(n)}) for n, own in enumerate(sums)]
+    moved: Callable[[Expr], Any] = partial(substitute, values={column: column_of(side)})
+    b = replace(layer.b, access=moved(layer.b.access), axes=(pairs, side))
     b = replace(b, factors=tuple(map(moved, b.factors))) if isinstance(b, Coded) else b
-    return replace(layer, outputs=(output,), sum=moved(layer.sum), b=b, pair=tuple(pair))
+    return replace(layer, sum=moved(layer.sum), b=b, pair=tuple(sums)), results
+
+
+def _gated(task: Task, layer: Contraction) -> Contraction:
+    own = Axis(task.n, "column")
+    layer, results = _in_pairs(layer, own, lambda side: own + side * task.n)
+    return replace(layer, outputs=(projection.gated(task.values, layer.output, own, *results),))
+
+
+def _rotated(task: Task, layer: Contraction) -> Contraction:
+    """Each side of the pairs is an output, which lies partly in the queries and partly in the caches."""
+    values, inputs, wide = task.values, {each.name: each for each in task.definition.inputs}, layer.output
+    row, pair = wide.axes[0], Axis(layer.n // 2, "pair")
+    layer, results = _in_pairs(layer, pair, partial(rotary.column_of, values, pair))
+    is_rotated = pair < (task.n + rotary.cached_columns(values)) // 2
+    outputs, targets = [], []
+    for side, own in enumerate(results):
+        body = call("where", is_rotated, rotary.rotated(values, inputs, row, pair, side, own, results[1 - side]), own)
+        outputs.append(Tensor(wide.name, (task.m, pair.extent), wide.dtype, (row, pair), body))
+        targets.append(rotary.places(values, task.definition, row, rotary.column_of(values, pair, side)))
+    return replace(layer, outputs=tuple(outputs), targets=tuple(targets))
 
 
 def _with_gain(task: Task, layer: Contraction) -> Contraction:

@@ -168,7 +168,7 @@ class _Draw:
         cache = joined((batch, self._one_of(1, 2, 3), tokens + self._one_of(0, 7, 100), d))
         angles = joined((self._one_of(tokens, batch * tokens), self._one_of(d, d // 2)))
         own = f"rotary={self._one_of('halves', 'neighbours')},cache={cache},angles={angles},{self._dtype()}"
-        weight = self._one_of("", ",weight=constant", f",weight_dtype={self._one_of(*CODES)},group=32")
+        weight = self._one_of("", ",weight=constant,gain=constant", f",weight_dtype={self._one_of(*CODES)},group=32")
         rest = f"bias={self._one_of('true', 'false')},norm={self._one_of('none', 'rms', 'rms', 'layer')}{weight}"
         return f"dense:m={batch * tokens},n={d * self._one_of(1, 2, 6)},k={self._rng.randint(8, 700)},{own},{rest}"
 

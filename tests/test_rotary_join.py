@@ -59,7 +59,11 @@ def test_a_gpus_plain_cores_are_right():
 @pytest.mark.skipif(not COMPILER, reason="g++ is not installed")
 @pytest.mark.parametrize(
     ("keys", "core"),
-    [("norm=rms", "small_batch"), ("weight_dtype=uint4,group=128", "small_batch_mma"), ("bias=true", "mma")],
+    [
+        ("norm=rms", "small_batch"),
+        ("weight_dtype=uint4,group=128", "small_batch_mma"),
+        ("weight=constant,norm=layer,gain=constant", "mma"),
+    ],
 )
 def test_cuda_is_right_in_one_kernel(keys, core):
     candidate = space_of(f"{NEIGHBOURS},{keys}", replace(H100, compute_units=4), f"dense.{core}").default
@@ -96,15 +100,15 @@ def attention_layer(torch, style):
         def forward(self, x, angles, positions):
             y, old = self.norm(x), self.keys.sum() if style == "reads the old keys" else 0
             q, k, v = (each(y).unflatten(-1, (-1, 8)) for each in self.layers)
+            self.values[:, :, (later := positions + 1)] = v.transpose(1, 2)
+            angles = self.values[0, 0, :2] if style == "turns by the new values" else angles
             if style == "neighbours":
                 cos, sin = angles[:, None, :4].cos(), angles[:, None, :4].sin()
                 q, k = (rotated(each, cos, sin).transpose(1, 2) for each in (q, k))
             else:
                 cos, sin = angles.cos(), angles.sin()
                 q, k = (rotated(each.transpose(1, 2), cos, sin) for each in (q, k))
-            later = positions + 1
             self.keys.index_copy_(2, later, k)
-            self.values[:, :, later] = v.transpose(1, 2)
             y = nn.functional.scaled_dot_product_attention(q, self.keys, self.values, enable_gqa=True) + old
             return (y, k) if style == "gives the new keys" else (y, self.keys.flatten().clone())
 
@@ -119,6 +123,7 @@ def attention_layer(torch, style):
         ("codes", True),
         ("reads the old keys", False),
         ("gives the new keys", False),
+        ("turns by the new values", False),
     ],
 )
 def test_a_compiled_decoder_joins_them_where_the_logs_call_for_it(tmp_path, style, is_joined):

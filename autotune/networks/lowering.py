@@ -104,7 +104,8 @@ class _Lowering(Storage):
             is_ordered = name in ordered and len(value.shape) == rank
             buffers.append(self.in_memory(value, order if is_ordered else in_order(value), own))
         outputs = [node.output, *(each.output for each in self._readers[node.output] if each.op == "moments")]
-        results = [self.new(each, order) for each in outputs] + (buffers[-2:] if "rotary" in node.settings else [])
+        caches = buffers[-2:] if "rotary" in node.settings else []  # which it writes in place
+        results = [self.new(each, order) for each in outputs] + caches
         self.emit(node.op, product_keys(node, x.shape, w.shape, dtype), buffers, *results)
 
     def _cache(self, node: Node) -> None:

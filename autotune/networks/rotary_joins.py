@@ -58,7 +58,7 @@ def join_rotations(
         queries, *others = sorted(found, key=lambda each: each.view.offset if each.view else 0)
         keys, values = map(cached, others)
         parts = keys and values and _parts(layer, queries, keys, values)
-        if parts and not _needs_queries(graph, parts) and wants(ROTARY, [layer]):
+        if parts and not _needs_itself(graph, parts) and wants(ROTARY, [layer]):
             _join(graph, layer, parts)
     graph.drop_unused()
 
@@ -123,8 +123,8 @@ def _after(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
     return found
 
 
-def _needs_queries(graph: Graph, parts: _Parts) -> bool:
-    return any(node.output in parts.inputs for node in _after(graph, [parts.rotation]))
+def _needs_itself(graph: Graph, parts: _Parts) -> bool:
+    return any(node.output in parts.inputs for node in _after(graph, [parts.rotation, *parts.writes]))
 
 
 def _join(graph: Graph, layer: Node, parts: _Parts) -> None:

@@ -40,8 +40,8 @@ def normalize(values: Values) -> None:
     if is_projection(values) and (values["input_dtype"] or values["qdq"] or values["dtype"] not in FLOATS):
         raise ValueError("gate, norm and rotary need an input and a result of one float type, and no qdq")
     for name, other in (("gate", "rotary"), ("rotary", "moments")):
-        if values[name] and any(values[key] for key in ("act", "residual", "post", "epilogue", other)):
-            raise ValueError(f"{name} is the whole epilogue, but for a bias")
+        if values[name] and (given := [key for key in ("act", "residual", "post", "epilogue", other) if values[key]]):
+            raise ValueError(f"{name} is the whole epilogue, but for a bias, so it cannot have {given[0]}")
     if values["eps"] < 0:
         raise ValueError("eps must not be negative")
     if values["moments"] and values["norm"] != "layer":

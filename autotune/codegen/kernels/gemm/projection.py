@@ -57,13 +57,9 @@ def is_one_product(task: Task) -> bool:
 def as_one_product(task: Task, layer: Contraction) -> Contraction:
     if task.values.get("norm"):
         layer = _folded(task, layer) if task.gain == "constant" else _with_gain(task, layer)
-    return (
-        _gated(task, layer)
-        if task.values.get("gate")
-        else _rotated(task, layer)
-        if task.values.get("rotary")
-        else layer
-    )
+    if task.values.get("rotary"):
+        return _rotated(task, layer)
+    return _gated(task, layer) if task.values.get("gate") else layer
 
 
 def in_stages(task: Task, layer: Contraction) -> tuple[Contraction, tuple[Tensor, ...]]:
@@ -162,5 +158,5 @@ def _folded(task: Task, layer: Contraction) -> Contraction:
     layer = replace(layer, outputs=tuple(_with_one_term(each, value, scaled, shifted) for each in layer.outputs))
     at = Axis(2, "moment")
     both = call("where", at < 1, mean, factor)
-    moments = tuple(replace(each, axes=(axes[0], at), body=both) for each in task.definition.outputs[1:])
+    moments = (replace(task.definition.outputs[1], axes=(axes[0], at), body=both),) if task.moments else ()
     return replace(layer, row_sums=tuple(reductions(factor)), row_outputs=moments)

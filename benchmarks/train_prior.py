@@ -29,7 +29,7 @@ from autotune.schedule.space import Space
 SHIPPED = Path(__file__).parents[1] / "tuning_logs"
 DEVICE = load("h100-dense").device
 CARDS = DEVICE, replace(DEVICE, name="NVIDIA H200", cache_bytes=60 << 20, bytes_per_second=4.814304e12)
-DEPTH, ROUNDS = 7, 250
+DEPTH, ROUNDS = 7, 400
 PARAMETERS = {"max_depth": DEPTH, "eta": 0.08, "subsample": 0.8, "colsample_bynode": 0.3, "max_bin": 64, "nthread": 1}
 LEAST_TRIALS, LEAST_WORKLOADS = 200, 10  # of a family that the model speaks for
 MOST_WEIGHT = 600  # trials' worth for one workload, or the whole spaces would drown the rest

@@ -91,7 +91,7 @@ def _wgmma_suggest(task: Task, device: DeviceInfo) -> Iterator[Config]:
 
 
 _CORES = {"mma": (_mma_applies, _mma_stages, _mma_suggest), "wgmma": (_wgmma_applies, _wgmma_stages, _wgmma_suggest)}
-# They seldom beat a copy of the image, so only a trial may choose them.
+# They can lose to a copy of the image, so only a trial may choose them.
 SCHEDULES = [
     Schedule(f"{template}_gathered.{core}", op, *functions, may_be_default=False)
     for template, op in (("conv2d", "conv2d"), ("stem", "net.stem"))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from cuda_emulator import COMPILER, emulated_failures
 from helpers import CPU, H100, assert_right, cpu_info, normal, record_of, space_of
+from joins import logged
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from onnx_models import Model, by_onnx_runtime
@@ -150,9 +151,7 @@ def tasks_apart(model, choose):
 
 
 def chosen_by_a_log(model, folder, seconds):
-    records = [record_of(str(t), space_of(str(t), cpu_info()).default, each) for t, each in seconds.items()]
-    write_log(path := folder / f"{len(list(folder.iterdir()))}.log", records)
-    with autotune.apply_best(path):
+    with autotune.apply_best(logged(seconds, folder / f"{len(list(folder.iterdir()))}.log")):
         return tasks_apart(model, lambda graph: logged_apart(graph, True, cpu_info()))
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from cuda_emulator import COMPILER, emulated_failures
-from helpers import CPU, H100, as_gpu, cpu_info, failures, normal, random_configs, record_of, space_of
+from helpers import CPU, H100, as_gpu, cpu_info, failures, normal, random_configs, space_of
+from joins import logged
 
 import autotune
 from autotune import Task, WorkloadError
-from autotune.logs.files import write_log
 from autotune.runtime.targets import describe, resolve
 
 pytestmark = pytest.mark.filterwarnings("error:a region has no program", "ignore::autotune.AutotuneWarning")
@@ -149,7 +149,5 @@ def test_a_compiled_decoder_joins_them_where_the_logs_call_for_it(tmp_path, styl
     assert not any(task.values.get("rotary") for task in apart) and len(wholes) == is_joined
     if is_joined:
         seconds = dict.fromkeys([*apart, *rivals], 1.0) | dict.fromkeys(wholes, 0.5)
-        records = [record_of(str(task), space_of(str(task), cpu_info()).default, own) for task, own in seconds.items()]
-        write_log(tmp_path / "both.log", records)
-        with autotune.apply_best(tmp_path / "both.log"):
+        with autotune.apply_best(logged(seconds, tmp_path / "both.log")):
             assert wholes < set(run(1))

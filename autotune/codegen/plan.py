@@ -115,7 +115,7 @@ class Plan:
         """With the layouts of views as variables too."""
         definition = self.definition
         tensors = {tensor.name: tensor for tensor in definition.inputs + definition.outputs}
-        in_place = {each.name: each.overwrites.name for each in definition.outputs if each.overwrites}
+        in_place = {each.name: each.updates.name for each in definition.outputs if each.updates}
         prepare: list[Launch] = []
         run: list[Launch] = []
         for stage in self.stages:

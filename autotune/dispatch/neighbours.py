@@ -13,7 +13,7 @@ from autotune.logs.best import LogIndex
 from autotune.logs.files import Entry
 from autotune.operators.conv2d import output_size
 from autotune.operators.products import CONVOLUTIONS, PRODUCTS
-from autotune.operators.rotary import cached_columns
+from autotune.operators.projection import all_columns
 from autotune.operators.task import Task
 from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import SIZES
@@ -92,8 +92,7 @@ def _product_place(task: Task) -> _Place:
             m, n = keys["n"] * keys["h"] * keys["w"], n * math.prod(keys["stride"])
         is_window = batch > 1 and run <= 16  # too narrow for a matrix product: its vectors run across the groups
     else:
-        batch, taps, run, m, n, is_window = keys.get("b", 1), 1, keys["k"], keys["m"], keys["n"], False
-        n = n * (2 if keys.get("gate") else 1) + 2 * cached_columns(keys)
+        batch, taps, run, m, n, is_window = keys.get("b", 1), 1, keys["k"], keys["m"], all_columns(keys), False
     run_bytes = size * (keys["ci"] if is_window else run)
     point = (
         *(0.7 * math.log(extent) for extent in (m, n, batch * m * n)),

@@ -270,7 +270,6 @@ class External(Expr):
 
     function: Callable[..., Any]
     arguments: tuple[Tensor, ...]
-    updates: Tensor | None = None  # the input that it is written to
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -290,7 +289,7 @@ class Tensor:
     unchanging: bool = False  # an input that is the same in every call
     layout: tuple[int, ...] = ()  # of a view: its first element, and the strides of all axes but the last, as sizes
     by_value: bool = False  # an input of one element, which kernels take as a parameter
-    overwrites: Tensor | None = None  # of an output: the input that it is written to, and reads only in its own place
+    updates: Tensor | None = None  # of an output: the input that it is written to
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", str(self.dtype))  # a message cannot hold a DType
@@ -307,10 +306,6 @@ class Tensor:
     def label(self) -> str:
         """Users' names end in an underscore, which keeps them apart from ours and from C's."""
         return self.name.removesuffix("_")
-
-    @property
-    def updates(self) -> Tensor | None:
-        return self.body.updates if isinstance(self.body, External) else self.overwrites
 
     @cached_property
     def size(self) -> int:

@@ -143,7 +143,8 @@ def external(
         return compute(shape, lambda *_: External(function, tensors), dtype=dtype)
     if not isinstance(updates, Tensor) or updates.body or updates.table or updates.unchanging:
         raise WorkloadError("updates must be an input made by autotune.tensor, and not a constant one")
-    result = compute(shape, lambda *_: External(function, tensors, updates), dtype=dtype or updates.dtype)
+    result = compute(shape, lambda *_: External(function, tensors), dtype=dtype or updates.dtype)
+    object.__setattr__(result, "updates", updates)  # in place, since the declarations know it already
     if (result.shape, result.dtype) != (updates.shape, updates.dtype):
         theirs, own = (f"{each.dtype} of shape {each.shape}" for each in (updates, result))
         raise WorkloadError(f"a result that is {own} cannot update {updates.label}, which is {theirs}")

@@ -70,8 +70,9 @@ def join_products(
             join(_Joiner(graph, stack, wants), layers)
     if layers := list(filter(_is_plain, graph.nodes)):
         join_norms(graph, layers, wants, lambda value: bool(value.data) or value in frozen)
+    if layers and written_to:
         bare = [n for n in layers if _is_affine(n.formula) and not any(map(n.settings.get, ("gate", "moments")))]
-        join_rotations(graph, bare, wants, written_to or {})
+        join_rotations(graph, bare, wants, written_to)
     join_convolutions(graph, [node for node in graph.nodes if _is_plain(node, "conv2d")], wants)
     _Joiner(graph, stack, wants).mlps()
     return list(dict.fromkeys(found))

@@ -13,7 +13,7 @@ from autotune.spec.sizes import variables
 
 ROTARY = "rotation and caches"
 
-_FEW_ROWS = 64  # beyond them, the epilogue's scattered stores cost more than a launch
+_FEW_ROWS = 64  # beyond them, the epilogue's scattered stores are estimated to cost more than a launch
 _ORDERS = ((0, 2, 1, 3), (0, 1, 2, 3))  # of batch, tokens, heads and d: a cache's, and the layer's own
 
 
@@ -51,7 +51,7 @@ def join_rotations(
         old: Value = put.inputs[0]
         return end if written_to.get(put.output) is old and readers[old] == {put} and old not in graph.outputs else None
 
-    for layer in layers if written_to else ():
+    for layer in layers:
         found = [*ends(layer.output, dense(layer.output))]
         if len(found) != 3 or not all(each.view for each in found) or variables(*layer.output.shape):
             continue

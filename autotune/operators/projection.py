@@ -73,10 +73,15 @@ def _normalized(x: Tensor, values: Values, inputs: dict[str, Tensor]) -> tuple[T
     return compute("normed", (m, k), x.dtype, element), *[moments] * values["moments"]
 
 
+def all_columns(values: Values) -> int:
+    """Those of both halves, or of the keys and the values too."""
+    return values["n"] * (2 if values.get("gate") else 1) + 2 * rotary.cached_columns(values)
+
+
 def layer_of(values: Values) -> Values:
-    """The dense layer within, which has the columns of both halves, or those of the keys and the values too."""
+    """The dense layer within."""
     own = {name: key.default for name, key in (KEYS | rotary.KEYS).items() if name != "residual_norm"}
-    return values | own | {"n": values["n"] * (2 if values["gate"] else 1) + 2 * rotary.cached_columns(values)}
+    return values | own | {"n": all_columns(values)}
 
 
 def gated(values: Values, wide: Tensor, column: Axis, first: Expr, second: Expr) -> Tensor:

@@ -11,7 +11,8 @@ from functools import partial
 import numpy as np
 
 from autotune.language.definition import Definition
-from autotune.language.expr import Access, Axis, Expr, Reduce, Tensor, as_expr, call, compute, converted, tensor
+from autotune.language.expr import Access, Axis, Expr, Tensor, as_expr, call, compute, converted, tensor
+from autotune.language.indices import from_the_front, last_naming
 from autotune.language.reference import Array
 from autotune.operators import keys
 from autotune.operators.keys import Values
@@ -55,17 +56,16 @@ def column_of(values: Values, pair: Expr, side: Expr | int) -> Expr:
 
 
 def rotated(
-    values: Values, inputs: dict[str, Tensor], row: Expr, pair: Expr, side: Expr | int, *own_and_other: Expr
+    values: Values, inputs: dict[str, Tensor], row: Expr, pair: Expr, side: Expr | int, own: Expr, other: Expr
 ) -> Expr:
     """One side of a pair."""
-    (own, other), (rows, width), d = own_and_other, inputs["cos"].shape, values["cache"][3]
+    (rows, width), d = inputs["cos"].shape, values["cache"][3]
     at = row % rows, column_of(values, pair % (d // 2), side) if width == d else pair % width
     return own * inputs["cos"][at] + other * converted(as_expr(2 * side - 1), "float32") * inputs["sin"][at]
 
 
 def _position(inputs: dict[str, Tensor], token: Expr) -> Expr:
-    given = inputs["positions"][token]
-    return call("where", given < 0, given + inputs["keys"].shape[2], given)
+    return from_the_front(inputs["positions"][token], inputs["keys"].shape[2])
 
 
 def places(values: Values, definition: Definition, row: Expr, column: Expr) -> tuple[Access, ...]:
@@ -88,8 +88,7 @@ def outputs_of(values: Values, inputs: dict[str, Tensor], wide: Tensor) -> tuple
 
     def naming(position: Axis) -> Expr:
         token = Axis(tokens, "token")
-        is_named = call("equal", _position(inputs, token), position)
-        return Reduce(call("where", is_named, converted(token, "int32"), -1), (token,), "maximum")
+        return last_naming(position, _position(inputs, token), token)
 
     def written(old: Tensor, first_column: int, new: Callable[[Expr, Expr, Expr], Expr]) -> Tensor:
         def element(batch: Axis, head: Axis, position: Axis, at: Axis) -> Expr:
@@ -97,7 +96,7 @@ def outputs_of(values: Values, inputs: dict[str, Tensor], wide: Tensor) -> tuple
             own = new(batch * tokens + call("maximum", token, 0), head + first_column // d, at)
             return call("where", token < 0, old[batch, head, position, at], own)
 
-        return replace(compute(f"new_{old.name}", old.shape, old.dtype, element), overwrites=old)
+        return replace(compute(f"new_{old.name}", old.shape, old.dtype, element), updates=old)
 
     named = compute("named", (room,), "int32", naming)
     return (

@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autotune.language.expr import Expr, call
+from autotune.language.expr import Expr
+from autotune.language.indices import from_the_front
 from autotune.networks.definitions.elements import broadcast_read
 from autotune.networks.definitions.positions import replaced
 from autotune.networks.graph import Graph, Readable, Value
 from autotune.networks.lengths import broadcast_shapes
-
-
-def from_the_front(index: Expr, length: int) -> Expr:
-    return call("where", index < 0, index + length, index)
 
 
 def take(graph: Graph, x: Value, indices: Sequence[Value], axis: int = 0) -> Value:

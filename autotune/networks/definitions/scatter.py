@@ -10,7 +10,7 @@ from operator import and_
 
 from autotune.language.expr import Axis, Expr, Reduce, call
 from autotune.language.functions import equal, where
-from autotune.networks.definitions.indexing import from_the_front
+from autotune.language.indices import from_the_front
 from autotune.networks.definitions.positions import replaced
 from autotune.networks.graph import Graph, Readable, Value
 

@@ -4,8 +4,8 @@ Each element of the result reads only that same element of the old tensor. The n
 then be written to the old one's memory.
 """
 
-from autotune.language.expr import Axis, Expr, Reduce, as_expr, call, converted
-from autotune.networks.definitions.indexing import from_the_front
+from autotune.language.expr import Axis, Expr, as_expr, call
+from autotune.language.indices import from_the_front, last_naming
 from autotune.networks.definitions.positions import replaced
 from autotune.networks.graph import Graph, Readable, Value
 
@@ -14,10 +14,9 @@ def put(graph: Graph, x: Value, index: Value, source: Value, axis: int) -> Value
     """`x[..., index[j], ...] = source[..., j, ...]`. The last of equal indices wins, and one out of range is lost."""
     length = x.shape[axis]
 
-    def last_naming(indices: Readable, i: Expr) -> Expr:
+    def row_of(indices: Readable, i: Expr) -> Expr:
         j = as_expr(0) if index.shape == (1,) else Axis(index.shape[0])
-        row = call("where", call("equal", from_the_front(indices[j], length), i), converted(j, "int32"), -1)
-        return Reduce(row, (j,), "maximum") if isinstance(j, Axis) else row
+        return last_naming(i, from_the_front(indices[j], length), j)
 
     def element(old: Readable, rows: Readable, new: Readable, *at: Expr) -> Expr:
         row = rows[at[axis]]
@@ -25,7 +24,7 @@ def put(graph: Graph, x: Value, index: Value, source: Value, axis: int) -> Value
 
     # Every layer's cache is written at the same positions.
     alike = (node.output for node in graph.nodes if node.inputs == [index] and node.settings.get("rows") == length)
-    rows = next(alike, None) or graph.add("compute", [index], (length,), "int32", element=last_naming, rows=length)
+    rows = next(alike, None) or graph.add("compute", [index], (length,), "int32", element=row_of, rows=length)
     inputs = [x, rows, source]
     return graph.add("compute", inputs, x.shape, x.dtype, element=element, overwrites=True, positions=index, axis=axis)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from autotune.language.expr import Expr
 from autotune.language.functions import equal, where
+from autotune.language.indices import from_the_front
 from autotune.networks.definitions import elements, indexing, positions, reductions, scatter
 from autotune.networks.definitions.positions import replaced
 from autotune.networks.graph import Readable, Value
@@ -64,7 +65,7 @@ def _one_hot(call: Call) -> Value:
 
     def element(index: Readable, choices: Readable, *at: Expr) -> Expr:
         own: Expr = index[replaced(at, axis)]
-        own = indexing.from_the_front(own, int(depth)) if call.opset >= 11 else own
+        own = from_the_front(own, int(depth)) if call.opset >= 11 else own
         return where(equal(own, at[axis]), choices[1], choices[0])
 
     shape = (*x.shape[:axis], int(depth), *x.shape[axis:])

@@ -24,9 +24,8 @@ class _Scores(NamedTuple):
 
 def as_attention(s: Spelling, y: Value) -> Value | None:
     """It may end in a cast: without a kernel of its own, PyTorch attends in float32 between two."""
-    if not (last := _product(s, y) or _product(s, s.value(Leaf(y)))) or not (
-        softmax := _softmax(s, Leaf(last.inputs[0]))
-    ):
+    last = _product(s, y) or _product(s, s.value(Leaf(y)))
+    if not last or not (softmax := _softmax(s, Leaf(last.inputs[0]))):
         return None
     if not (scores := _scores(s, Leaf(softmax.inputs[0]), softmax.output.shape)):
         return None

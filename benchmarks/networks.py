@@ -54,7 +54,13 @@ class Contest:
         self.name, self.model_file = name, options.folder / f"{name}.onnx"
         self.counts, self.ways, self.has_turn = TaskCounts(), {}, False
         # Inductor and cuDNN pick kernels by timing them, for which they have the GPU to themselves.
-        benchmarker.benchmark_gpu = self.alone(benchmarker.benchmark_gpu)
+        timed = self.alone(benchmarker.benchmark_gpu)
+
+        def benchmark_gpu(*arguments, **keywords):
+            (keywords.get("_callable") or arguments[0])()  # a first call compiles, which others need not wait for
+            return timed(*arguments, **keywords)
+
+        benchmarker.benchmark_gpu = benchmark_gpu
         torch.backends.cudnn.allow_tf32 = False
         theirs, ours = self.cnn() if name in CNNS else self.transformer()
         torch.backends.cudnn.benchmark, self.ways["pytorch"] = True, theirs

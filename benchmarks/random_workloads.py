@@ -9,6 +9,7 @@ from pathlib import Path
 
 from autotune import Task, WorkloadError
 from autotune.language.activations import ACTIVATIONS
+from autotune.operators.conv2d import output_size
 from autotune.operators.keys import joined
 from autotune.operators.network.reduce import NORMALISATIONS, REDUCTIONS
 from autotune.operators.quantization import EIGHT_BITS, FLOAT8
@@ -111,6 +112,17 @@ class _Draw:
         ci, hidden = (unit * self._size(most // unit) for most in (160, 256))
         dtype = self._one_of("float16", "float16", "bfloat16", "float32" if unit == 1 else "float16")
         return self._conv_pair(ci, hidden, self._size(600), 1, f"dtype={dtype}")
+
+    def shortcut(self) -> str:
+        unit, stride = self._one_of(1, *[8] * 7), self._one_of(1, 1, 2, 3)
+        ci, side_ci = (unit * self._size(most // unit, 2 * most // unit) for most in (160, 300))
+        main = f"{self._image()},ci={ci},co={self._size(300, 600)},{self._one_of('kernel=1', self._window())}"
+        sides = [
+            side * stride - self._rng.randrange(stride) for side in output_size(Task.parse(f"conv2d:{main}").values)
+        ]
+        side = f"side={joined((*sides, side_ci))},side_stride={stride},side_bias={self._one_of('true', 'false')}"
+        dtype = self._one_of("float16", "float16", "bfloat16", "float32" if unit == 1 else "float16")
+        return f"net.conv_sum:{main},{side},{self._formulas().partition(',')[2]},dtype={dtype}"
 
     def stem(self) -> str:
         channels = f"ci={self._one_of(1, 2, 3, 3, 3, 4, 7, 12)},co={self._size(100, 130)}"
@@ -287,7 +299,7 @@ class _Draw:
 KINDS = {"dense": 10, "batch_matmul": 4, "conv2d": 12, "grouped": 3, "depthwise": 3, "contiguous": 3, "einsum": 4}
 KINDS |= {"elementwise": 2, "pool": 2, "reduce": 3, "concat": 1, "pad": 1, "resize": 1, "attention": 8, "spelled": 4}
 KINDS |= {"transposed": 4, "quantized": 12, "projection": 3, "mlp": 3, "separable": 3, "bottleneck": 3, "stem": 2}
-KINDS |= {"batch_norm": 3, "rotary": 2}
+KINDS |= {"batch_norm": 3, "rotary": 2, "shortcut": 3}
 
 
 def _is_sound(task: Task) -> bool:

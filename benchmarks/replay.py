@@ -19,7 +19,8 @@ from autotune.spec.device import DeviceInfo
 
 FOLDER = Path(__file__).with_name("spaces")
 NAMES = sorted(path.name.removesuffix(".json.gz") for path in FOLDER.glob("*.json.gz"))
-_LATER_KNOBS = {"turns": [False], "lend_registers": [False], "swap": [False]}  # as they were before a space had them
+# As they were before a space had them.
+_LATER_KNOBS = {"turns": [False], "lend_registers": [False], "swap": [False], "preload": [0]}
 _Result = TypeVar("_Result")
 
 

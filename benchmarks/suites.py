@@ -45,7 +45,7 @@ class Suite(NamedTuple):
 def suites(seed: int) -> dict[str, Suite]:
     files = {path.stem: [str(path)] for path in WORKLOADS.glob("*.txt")}
     on_cuda = ("resnet50-fp16", "dense-fp16", "dense-fp32", "conv3x3-fp32", "mobile-fp16", "contiguous", "attention")
-    return {name: Suite(files[name]) for name in (*on_cuda, "conv-transpose", "quantized")} | {
+    return {name: Suite(files[name]) for name in (*on_cuda, "conv-transpose", "quantized", "other-copies")} | {
         "random-layers": Suite([str(task) for task in layers(seed)]),
         "opencl-dense": Suite([LARGE_DENSE], "opencl:gpu"),
         "opencl-dense-plain": Suite([LARGE_DENSE], "opencl:gpu", "simt", knobs={"loader": "registers"}),

@@ -38,7 +38,7 @@ def _stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:
     first, second = _products(task)
     patches = patches_of(first) if knobs.choice("patches", (False, True) if patches_of(first) else (False,)) else None
     swizzle, second_swizzle = (covering(_SWIZZLES, 2 * each.channels)[-1] for each in (first, second))
-    total_boxes, width = ceil_div(2 * first.channels, swizzle) * first.taps, round_up(first.n, 16)
+    total_boxes, width = first.boxes(swizzle), round_up(first.n, 16)
     divided, most = (first.taps, 9) if patches else (total_boxes, 4)
     boxes = knobs.choice("boxes", [count for count in range(1, most + 1) if divided % count == 0])
     steps = total_boxes // boxes
@@ -66,6 +66,7 @@ def _stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:
         prefetch=knobs.choice("prefetch", covering((0, 2, 4, 8, 16), steps)),
         band=1,
         patched=bool(patches),
+        preload=wgmma.choose_preload(first, knobs, stages),
         second=second,
         second_n=tile_co,
         second_swizzle=second_swizzle,

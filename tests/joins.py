@@ -11,6 +11,10 @@ SEPARABLE = (
     f"net.conv_pair:n=2,h=9,w=11,ci=20,hidden=20,co=27,kernel=3,stride=1x2,pad=2x1,dilation=2x1,groups=20,{FORMULAS}"
 )
 BOTTLENECK = f"net.conv_pair:n=2,h=9,w=11,ci=24,hidden=72,co=136,kernel=3,pad=1,dtype=float16,{FORMULAS}"
+SHORTCUT = (
+    "net.conv_sum:n=2,h=9,w=11,ci=24,co=72,kernel=3,pad=1,side=17x22x136,side_stride=2,side_bias=true,dtype=float16,"
+    "epilogue=a/b/add/sigmoid/c/add"
+)
 STEM = "n=4,h=33,w=37,ci=3,co=24,kernel=5x7,stride=2,pad=3,dtype=float16,weight=constant,bias=true"
 
 

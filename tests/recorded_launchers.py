@@ -6,6 +6,7 @@ import subprocess
 from itertools import pairwise
 from pathlib import Path
 
+from autotune.jobs.export.bundle import fenced
 from autotune.runtime.base import as_bytes
 from autotune.spec.program import TensorMap
 from autotune.spec.sizes import highest
@@ -41,7 +42,7 @@ def recorder_for(launches):
 
 def check_example(network):
     """On the export named `network` in out/, it launches what that Python network does, and on the same data."""
-    program = network.program.at({name: highest(size) for name, size in network.ranges.items()})
+    program = fenced(network.program).at({name: highest(size) for name, size in network.ranges.items()})
     options = json.loads(Path("out/network.json").read_text())["compile_options"]
     sources = ["-I", "out", EXAMPLE, "out/network.cu", "-DWITH_MEMORY", *recorder_for(program.launches)]
     subprocess.run(["nvcc", *options, "--no-device-link", *sources, "-o", "run"], check=True)

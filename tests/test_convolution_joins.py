@@ -1,11 +1,11 @@
-"""A convolution with the pointwise one after it, and a stem with no copy of its image."""
+"""A convolution with the pointwise one after it or beside it, and a stem with no copy of its image."""
 
 from dataclasses import replace
 
 import pytest
 from cuda_emulator import COMPILER, emulated_failures
 from helpers import CPU, H100, as_gpu, assert_right, cpu_info, failures, normal, random_configs, space_of
-from joins import BOTTLENECK, SEPARABLE, STEM, logged, rivals
+from joins import BOTTLENECK, SEPARABLE, SHORTCUT, STEM, logged, rivals
 from onnx_models import Model, by_onnx_runtime
 
 import autotune
@@ -33,6 +33,7 @@ def test_a_computed_operand_is_right_on_opencl():
         (BOTTLENECK, "conv2d_bottleneck", {"patches": True, "store": "tma", "tile_co": 32, "buffers": 2}),
         # Its boxes of b are smaller than the room that they take.
         (BOTTLENECK.replace("ci=24,hidden=72", "ci=16,hidden=8"), "conv2d_bottleneck", {"boxes": 3, "patches": False}),
+        (SHORTCUT, "conv2d_sum", {"depth_layout": "direct", "swizzle": 64, "boxes": 2}),  # a step spans both images
         (f"net.stem:{STEM}", "stem_gathered.wgmma", {"tile_m": 64, "tile_n": 8, "persistent": True}),
         (f"conv2d:{STEM}", "conv2d_gathered.mma", {}),
     ],
@@ -52,6 +53,11 @@ def test_gathering_is_no_default():
 def test_the_hidden_channels_fall_into_the_groups():
     with pytest.raises(WorkloadError, match="hidden=6 is not a multiple of groups=4"):
         Task.parse("net.conv_pair:n=1,h=4,w=4,ci=4,hidden=6,co=4,kernel=1,groups=4")
+
+
+def test_the_side_has_a_pixel_for_each_of_the_results():
+    with pytest.raises(WorkloadError, match="x gives 9x11 pixels, but the side at its stride 9x12"):
+        Task.parse(SHORTCUT.replace("17x22", "17x23"))
 
 
 def separable(group=8, is_shared=False, **second):
@@ -84,3 +90,62 @@ def test_which_pairs_are_offered():
     assert [rivals(each) for each in (*others, separable(group=1))] == [[]] * 5
     [bottleneck] = rivals(separable(group=1), dtype="float16")
     assert space_of(str(bottleneck), H100).default.schedule.name == "conv2d_bottleneck.wgmma"
+
+
+def shortcut(order=1, kernel=3, act=None, **side):
+    m = Model(x=(2, 8, 7, 6), y=(2, 16, 13, 12))
+    makers = [lambda: m.conv("x", 8, 24, kernel, bias=False), lambda: m.conv("y", 16, 24, stride=2, **side)][::order]
+    first, second = (make() for make in makers)
+    return m.finish(m.Relu(m.Add(getattr(m, act)(first) if act else first, second)))
+
+
+def concatenation(kernel=1, is_shared=False):
+    m = Model(x=(2, 8, 7, 6), y=(2, 16, 7, 6))
+    both = m.Concat("x", m.Relu("y"), axis=1)
+    return m.finish(m.Sigmoid(m.conv(both, 24, 8, kernel, stride=2)), *[both] * is_shared)
+
+
+@pytest.mark.parametrize("model", [shortcut(), shortcut(order=-1), concatenation()])
+def test_a_network_runs_two_convolutions_as_one_sum(model, tmp_path):
+    others = rivals(model, "float16")
+    [whole], parts = (task for task in others if task.op == "net.conv_sum"), model_tasks(model, dtype="float16").counts
+    with autotune.apply_best(logged(dict.fromkeys([*parts, *others], 1.0), tmp_path / "even.log")):
+        network = autotune.load_model(model, CPU, dtype="float16")
+    assert whole in network.tasks and not {"conv2d", "net.concat"} & {task.op for task in network.tasks}
+    assert space_of(str(whole), H100).default.schedule.name == "conv2d_sum.wgmma"
+    inputs = [normal(*port.shape, dtype="float16") for port in network.inputs]
+    assert_right(network(*inputs)[0], by_onnx_runtime(model, *(x.astype("float32") for x in inputs))[0], "float16")
+
+
+def test_which_sums_are_offered():
+    models = [shortcut(act="Relu"), shortcut(group=2), concatenation(kernel=3), concatenation(is_shared=True)]
+    assert [rivals(each, "float16") for each in models] == [[]] * 4
+    assert rivals(shortcut()) == []  # no core takes float32 as one product
+
+
+@pytest.mark.filterwarnings("error:a region has no program")
+def test_a_frozen_model_joins_them_under_torch_compile(tmp_path):
+    torch = pytest.importorskip("torch")
+    conv = torch.nn.Conv2d
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.depthwise, self.pointwise = conv(8, 8, 3, 2, 1, groups=8), conv(8, 16, 1)
+            self.last, self.shortcut = conv(16, 24, 1), conv(8, 24, 1, 2)
+
+        def forward(self, x):
+            return (self.last(self.pointwise(self.depthwise(x).relu()).relu()) + self.shortcut(x)).relu()
+
+    def run():
+        with torch.no_grad(), autotune.collect() as tasks:
+            assert_right(fast(x), model(x).float().numpy(), "float16")
+        return tasks
+
+    torch.compiler.reset()
+    model, x = Block().half().to(memory_format=torch.channels_last), torch.randn(2, 9, 8, 8).half().permute(0, 3, 1, 2)
+    fast = torch.compile(model, backend="autotune", options={"freeze": True, "fallback": False, "target": CPU})
+    apart = run()
+    seconds = dict.fromkeys([*apart, *(task for each in apart.counts.rivals for task in each())], 1.0)
+    with autotune.apply_best(logged(seconds, tmp_path / "even.log")):
+        assert [task.op for task in run()] == ["net.conv_pair", "net.conv_sum"]

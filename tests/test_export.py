@@ -17,7 +17,7 @@ import autotune
 from autotune import Task
 from autotune.cli import main
 from autotune.dispatch.cover import logged_cover
-from autotune.jobs.export.bundle import name_of
+from autotune.jobs.export.bundle import fenced, name_of
 from autotune.jobs.logged_devices import describe_logged
 from autotune.logs.best import LogIndex
 from autotune.logs.files import read_logs, write_log
@@ -31,7 +31,7 @@ needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on
 ABSENT = replace(H100, name="NVIDIA H100 of another machine")
 DENSE = "dense:m=300,n=264,k=520,bias=true,act=silu"
 CONV = "conv2d:n=2,h=30,w=27,ci=96,co=128,kernel=3,pad=1,bias=true,residual=add,post=relu"
-STEM = (f"{PRODUCTS[11]},dtype=float16", "conv2d_nhwc.wgmma", {"depth_layout": "folded", "split_k": 2})
+STEM = (f"{PRODUCTS[11]},dtype=float16", "conv2d_nhwc.wgmma", {"depth_layout": "folded", "split_k": 2, "preload": 2})
 KINDS = [
     STEM,
     ("dense:m=1500,n=2056,k=520,dtype=float16", "wgmma", {"persistent": True, "store": "tma", "multicast": "b"}),
@@ -294,7 +294,7 @@ def export_all(kinds, ranges, device, *options):
 
 def check_driver_calls(kinds, ranges):
     exported, made = export_all(kinds, ranges, ABSENT, "--device", "another")
-    programs = [exported[name][1].at(sizes) for name, sizes in made]
+    programs = [fenced(exported[name][1]).at(sizes) for name, sizes in made]
     launches = [launch for program in programs for launch in program.prepare + 2 * program.run]
     calls = list(map(json.loads, build_and_run(exported, made, *recorder_for(launches)).splitlines()))
     assert calls == [call for launch in launches for call in driver_calls(launch)]

@@ -24,7 +24,7 @@ from helpers import (
     record_of,
     space_of,
 )
-from joins import BOTTLENECK, SEPARABLE, STEM
+from joins import BOTTLENECK, SEPARABLE, SHORTCUT, STEM
 
 import autotune
 from autotune.logs.files import write_log
@@ -70,6 +70,7 @@ KINDS = [
     (f"{DEPTHWISE[3]},dtype=float16", "conv2d_depthwise", {}, "map_w_turned"),
     (f"{SEPARABLE},dtype=float16", "conv2d_separable.mma", {}, "w_turned"),
     (BOTTLENECK, "conv2d_bottleneck", {"store": "tma"}, "contraction_chained_wgmma"),
+    (SHORTCUT, "conv2d_sum", {"preload": 2}, "side_w_map"),
     (f"net.stem:{STEM}", "stem_gathered.wgmma", {}, "contraction_gathering_wgmma"),
     *((workload, "contiguous", {}, "map_out") for workload in COPIES),
 ]

@@ -27,6 +27,7 @@ WORKLOADS = [
     "net.reduce:shape=3x50000,axes=1,kind=softmax",
     "net.mlp:m=2000,k=96,hidden=384,n=96,inner=a/relu",
     "net.conv_pair:n=1,h=28,w=28,ci=96,hidden=96,co=24,kernel=3,pad=1,groups=96,inner=a/relu",
+    "net.conv_sum:n=1,h=14,w=14,ci=64,co=96,kernel=1,side=28x28x32,side_stride=2",
     "net.stem:n=1,h=64,w=64,ci=3,co=32,kernel=3,stride=2,pad=1",
     "net.compute:rank=2,tensor=8/axis/16/axis/100/16/float32:2/8/int32:1/i0/x1/i1/x0",
 ]

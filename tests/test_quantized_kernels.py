@@ -133,7 +133,11 @@ def test_qdq_rounds_between_the_two_activations():
 
 def test_all_of_a_gpus_configs_share_one_packed_weight():
     workload = "dense:m=16,n=512,k=1024,dtype=bfloat16,weight_dtype=uint4,group=128"
-    candidates = random_configs(workload, H100, None, 12, pack_a=[False])
+    candidates = [
+        each
+        for schedule in space_of(workload, H100).schedules
+        for each in random_configs(workload, H100, schedule.name, 2, pack_a=[False])
+    ]
     assert len({each.schedule for each in candidates}) == 5
     [packing] = {each.plan.program().prepare for each in candidates}
     packed = sum(each.nbytes for each in candidates[0].plan.program().with_role("packed"))

@@ -117,7 +117,8 @@ def test_the_sides_of_a_join_are_timed_after_any_pick_and_keep_their_gain(log):
     [result] = session.run({task: 1}, rivals=[task], networks=[network])
     assert len([*read_logs([log])][-1].record.result.seconds) == 3  # one for each turn
     assert before.default_seconds > before.seconds
-    assert (result.seconds, result.default_seconds) == pytest.approx((3 * before.seconds, 3 * before.default_seconds))
+    later = (result.seconds / 3, result.default_seconds / 3)
+    assert later == pytest.approx((before.seconds, before.default_seconds), rel=1e-4)  # a log keeps five digits
 
 
 def test_timing_the_sides_of_joins_ends_with_the_budget(log):

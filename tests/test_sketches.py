@@ -131,7 +131,7 @@ def test_placements():
     )
     assert kinds(placements.tile_contraction, half) == ["wgmma", "mma", "simt", "small_batch"]
     assert [kinds(placements.tile_contraction, each) for each in (single, row)] == [
-        ["split_tf32", "simt", "small_batch"],
+        ["split_tf32", "split_mma", "simt", "small_batch"],
         [],
     ]
     assert [kinds(placements.reduce_across_threads, each) for each in (single, row, plain)] == [[], ["rows"], []]
@@ -180,14 +180,14 @@ def test_a_users_rule(monkeypatch):
 def test_winograds_transforms_stay_stages_of_their_own():
     stages = space_of("plain_winograd:n=8,size=28,c=128", H100).default.plan.stages
     timed = [(type(stage).__name__, stage.output.label) for stage in stages if not stage.output.is_constant]
-    assert timed[:2] == [("Map", "v"), ("Simt", "m")]
+    assert timed[:2] == [("Map", "v"), ("SplitMma", "m")]
     assert len(timed) == 3
 
 
 def test_a_plain_convolution_gets_the_templates_kernel_and_softmax_a_single_one():
     plain = space_of("plain_conv:n=8,size=28,c=128,dtype=float16", H100).default
     built_in = space_of("conv2d:n=8,h=28,w=28,ci=128,co=128,kernel=3,pad=1,dtype=float16,bias=true,act=relu", H100)
-    assert plain.knobs == built_in.default.knobs
+    assert plain.knobs == built_in.default.knobs | {"preload": 0}  # its weights are constant
     assert "sketch.wgmma" in [schedule.name for schedule in built_in.schedules]
     assert len(space_of("softmax:rows=8192,columns=1024", H100).default.plan.stages) == 1
 

@@ -29,6 +29,7 @@ class Builder:
         self.tensors: dict[str, Tensor] = {}
         self.shared_bytes = 0
         self.cluster = 1
+        self.preloads = False  # whether it reads its constants' tensor maps before `await_inputs`
         self._overlap = overlap
         self._body = self.function.body
         self._names = Counter(("block", "thread"))
@@ -215,6 +216,7 @@ class Builder:
         printer = CudaPrinter(self.device) if is_cuda else OpenCLPrinter(self.device)
         source = printer.source(function)
         types = tuple(each.element.dtype if each.space == "value" else "" for each in function.parameters)
+        maps = {at: each.buffer for at, each in enumerate(self._arguments) if isinstance(each, TensorMap)}
         return Launch(
             function.name,
             source,
@@ -226,6 +228,7 @@ class Builder:
             dependent=self._overlap is not None,
             scalars=tuple(of(Index({atom: 1})) for atom in printer.sizes),
             value_types=types if any(types) else (),
+            preloaded=tuple(at for at, name in maps.items() if self.preloads and self.tensors[name].is_constant),
         )
 
 

@@ -51,6 +51,10 @@ class Executor(Layouts):
         binaries = binaries or (compile_in_parallel(device, program) if variables else None)
         with device.current():
             loaded = load(device, program.launches, binaries)
+            # Where constants come as plain arrays, anything may have just written them.
+            cautious = [launch.after_writes() for launch in program.launches]
+            differs = constants is None and cautious != list(program.launches)
+            self._after_writes = load(device, cautious, binaries)[len(program.prepare) :] if differs else []
             if constants is not None:
                 self.workspace = Workspace(device, program, constants, loaded)
                 ends = program.with_role("input", "output")
@@ -94,6 +98,8 @@ class Executor(Layouts):
         bound.__dict__ = self.__dict__.copy()
         bound._read_bytes = dict(zip(self._read_bytes, nbytes, strict=False))
         bound._kernels = list(compress(self._kernels, blocks := self._blocks_at(sizes)))
+        if self._after_writes:
+            bound._after_writes = list(compress(self._after_writes, blocks))
         if self._packed:
             bound._packed = dict(zip(self._packed, nbytes, strict=False))
             bound._wanted = set().union(*compress(self._wanted_by, blocks))
@@ -208,7 +214,7 @@ class Executor(Layouts):
             if not kind.is_cuda:
                 store = self._output_store(kind, result, stream)
             buffers[self._outputs[0]] = kind.handle(store)
-        for kernel, pick in self._kernels:  # as `launch`, less two calls
+        for kernel, pick in (not layout and self._after_writes) or self._kernels:  # as `launch`, less two calls
             kernel.launch(pick(buffers), stream, self._sizes)
         if stream and kind.is_capturing(stream):
             outlive_graphs(self, layout, *(each for each in inputs if type(each) is Constant))

@@ -56,6 +56,7 @@ class _Linker:
         self._declare("output", steps.outputs)
         self._packings: dict[tuple[tuple[Launch, ...], tuple[str, ...]], int] = {}
         self._scratch: list[dict[str, int]] = []  # the bytes that each step uses
+        self._written: set[str] = set()
         self._prepare: list[Launch] = []
         self._run: list[Launch] = []
         self.origins: list[Step] = []
@@ -86,7 +87,8 @@ class _Linker:
         else:  # its weights change, so every call packs them
             prepare, run = (), program.launches
         self._prepare += (launch.renamed(names) for launch in prepare)
-        self._run += (launch.renamed(names) for launch in run)
+        self._run += [self._ordered(launch.renamed(names)) for launch in run]
+        self._written.update(names[buffer.name] for buffer in program.with_role("output", "updated"))
         self.origins += [step] * len(run)
 
         self._scratch.append({})
@@ -97,6 +99,13 @@ class _Linker:
                 self._buffers[name] = replace(known, nbytes=larger(known.nbytes, nbytes))
             else:
                 self._scratch[-1][name] = max(highest(nbytes), self._scratch[-1].get(name, 0))
+
+    def _ordered(self, launch: Launch) -> Launch:
+        """Once an earlier step has begun, whatever wrote the inputs is done."""
+        settled = ("constant", "packed", "input") if self._run else ("constant", "packed")
+        preloaded = (self._buffers.get(launch.buffers[at]) for at in launch.preloaded)
+        is_safe = all(each and each.role in settled and each.name not in self._written for each in preloaded)
+        return launch if is_safe else launch.after_writes()
 
     def program(self) -> Program:
         slots = assign_slots(self._scratch)

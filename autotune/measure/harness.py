@@ -156,6 +156,7 @@ class Trial:
         stream = self._device.stream
         self._restore()
         self._executor.prepare(self._sets[0], stream)
+        self._device.synchronize(stream)  # a kernel may preload what was packed
         self._executor.launch(self._sets[0], stream)
         self.check()
         for name, buffer in self._harness.inputs.items():

@@ -178,6 +178,7 @@ class _Inliner:
             return len(form.terms) <= _MOST_TERMS
         read_bytes = sum(highest(each.nbytes) for each in form.reads)
         is_light = is_private or read_bytes <= highest(x.size) * SIZES[x.stored_as] or x.dtype not in FLOATS
+        is_light |= bool(node.settings.get("overwrites"))  # the write can then be launched together with x
         is_short = reads <= _MOST_READS and len(form.terms) <= _MOST_REPEATED_TERMS
         return is_light and is_short and not ops_of(form.body) & _COSTLY
 

@@ -7,15 +7,15 @@ from functools import cache, partial
 import numpy as np
 
 from autotune.language.activations import ACTIVATIONS
-from autotune.language.elementwise import A, B, C, op_on
+from autotune.language.elementwise import C
 from autotune.language.expr import Call, Expr
 from autotune.language.reference import Array
-from autotune.networks.convolution_joins import CONVOLUTION_JOINS, join_convolutions
+from autotune.networks.convolution_joins import CONVOLUTION_JOINS, ConvolutionJoiner
 from autotune.networks.graph import PRODUCT_INPUTS, Graph, Node, Value
 from autotune.networks.norm_joins import FOLDED_NORM, NORM, join_norms
 from autotune.networks.patterns import Match
 from autotune.networks.patterns.spelling import Spelling, dense, same_views
-from autotune.networks.products import has_fixed_floats, input_types
+from autotune.networks.products import has_fixed_floats, input_types, is_affine
 from autotune.networks.rotary_joins import ROTARY, join_rotations
 from autotune.networks.views import View
 from autotune.operators.formula import spell
@@ -71,9 +71,9 @@ def join_products(
     if layers := list(filter(_is_plain, graph.nodes)):
         join_norms(graph, layers, wants, lambda value: bool(value.data) or value in frozen)
     if layers and written_to:
-        bare = [n for n in layers if _is_affine(n.formula) and not any(map(n.settings.get, ("gate", "moments")))]
+        bare = [n for n in layers if is_affine(n.formula) and not any(map(n.settings.get, ("gate", "moments")))]
         join_rotations(graph, bare, wants, written_to)
-    join_convolutions(graph, [node for node in graph.nodes if _is_plain(node, "conv2d")], wants)
+    _Joiner(graph, stack, wants).convolutions(frozen)
     _Joiner(graph, stack, wants).mlps()
     return list(dict.fromkeys(found))
 
@@ -93,12 +93,8 @@ def _acts_on_rows(node: Node) -> bool:
     return is_unset and math.prod(node.inputs[1].shape[2:]) == 1
 
 
-def _is_affine(formula: Expr) -> bool:
-    return formula is A or op_on(formula, A, B) == "add"
-
-
 def _activation(formula: Expr) -> str | None:
-    is_one = isinstance(formula, Call) and formula.op in ACTIVATIONS and _is_affine(formula.args[0])
+    is_one = isinstance(formula, Call) and formula.op in ACTIVATIONS and is_affine(formula.args[0])
     return formula.op if is_one else None  # type: ignore[attr-defined]
 
 
@@ -145,7 +141,7 @@ class _Joiner:
                 continue
             both = {layer: formula.args[0], other: other.formula}
             gate, up = (layer, other) if _activation(both[layer]) else (other, layer)
-            if not (name := _activation(both[gate])) or not _is_affine(both[up]):
+            if not (name := _activation(both[gate])) or not is_affine(both[up]):
                 continue
             if (operands := self._operands([gate, up])) and self._wants(GATE, [gate, up]):
                 layer.inputs, layer.formula = [layer.inputs[0], *operands], both[up]
@@ -179,6 +175,14 @@ class _Joiner:
             else reader.op in _READ_VIEWS or not may_need_copy
             for reader in self._readers[value]
         )
+
+    def convolutions(self, frozen: Container[Value]) -> None:
+        def is_fixed(value: Value) -> bool:
+            return bool(value.data) or any(each in frozen for each, _ in self._spelling.views(value))
+
+        floats = (node for node in self._graph.nodes if _is_plain(node, "conv2d") and not node.given("scales"))
+        layers = [node for node in floats if all(map(is_fixed, filter(None, node.inputs[1:3])))]
+        ConvolutionJoiner(self._graph, layers, self._wants, self._private_maker).join()
 
     def mlps(self) -> None:
         for second in filter(_acts_on_rows, self._graph.nodes):

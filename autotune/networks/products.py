@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from autotune.language.elementwise import A, B, values_of
-from autotune.language.expr import call
+from autotune.language.elementwise import A, B, op_on, values_of
+from autotune.language.expr import Expr, call
 from autotune.language.reference import Array
 from autotune.networks.graph import FACTORS, JOINED_INPUTS, Node, Value
 from autotune.operators.formula import spell
@@ -77,6 +77,10 @@ def input_types(node: Node, dtype: str) -> dict[str, str]:
 def has_fixed_floats(layer: Node) -> bool:
     """Whether its weight and any bias are constants, and no codes."""
     return not layer.given("scales") and all(each.data for each in layer.inputs[1:3] if each)
+
+
+def is_affine(formula: Expr) -> bool:
+    return formula is A or op_on(formula, A, B) == "add"
 
 
 def _channel_axis(product: Node) -> int:

@@ -88,6 +88,7 @@ class Launch:
     dependent: bool = False  # may start before the kernel ahead of it ends, and waits for that one itself
     scalars: tuple[int, ...] = ()  # 64-bit arguments after the others
     value_types: tuple[str, ...] = ()  # if some arguments are `scalar` buffers: the type of each, and "" for the others
+    preloaded: tuple[int, ...] = ()  # the arguments that it reads before that wait, which that kernel must not write
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -118,6 +119,10 @@ class Launch:
             for each in self.arguments
         )
         return replace(self, arguments=tuple(arguments))
+
+    def after_writes(self) -> "Launch":
+        """For where the kernel ahead may write what it preloads."""
+        return replace(self, dependent=False) if self.preloaded else self
 
     @property
     def is_hand_written(self) -> bool:

@@ -106,6 +106,9 @@ class Ring:
     def await_empty(self, slot: Slot) -> None:
         self._empty.wait(slot.stage, self._lap(slot.load) + 1)
 
+    def full(self, stage: Index) -> ir.Pointer:
+        return self._full.memory.pointer(stage)
+
     def expect(self, slot: Slot, nbytes: IndexLike) -> ir.Pointer:
         return self._full.expect(slot.stage, nbytes)
 

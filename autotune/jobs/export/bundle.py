@@ -38,7 +38,7 @@ def check_name(name: str) -> None:
 
 def bundle(name: str, choice: Choice, program: Program, device: DeviceInfo) -> dict[str, str]:
     """The text of each file, by its name."""
-    program, task = with_own_names(program, name), choice.task
+    program, task = with_own_names(fenced(program), name), choice.task
     for size in task.ranges:
         check_name(variable(size))
     configs = [f"Up to {spell_point(at)}, {_spelled(schedule, knobs)}" for at, schedule, knobs in choice.cover]
@@ -119,6 +119,15 @@ def _spelled(schedule: str, knobs: Mapping[str, object]) -> str:
     return f"{schedule}: {', '.join(f'{knob}={value}' for knob, value in knobs.items())}"
 
 
+def fenced(program: Program) -> Program:
+    """A caller may start `run` straight after `prepare`. An empty kernel then holds back one that preloads weights."""
+    preloaded = [launch.buffers[at] for launch in program.run for at in launch.preloaded]
+    if not preloaded:
+        return program
+    fence = Launch("fence", 'extern "C" __global__ void fence(const void*) {}\n', (preloaded[0],), (1,), (1,))
+    return replace(program, prepare=(*program.prepare, fence))
+
+
 def with_own_names(program: Program, prefix: str) -> Program:
     """Kernels are named for their kind, so those of two workloads would clash in one executable."""
     numbers: dict[str, int] = {}  # by source
@@ -138,7 +147,7 @@ def with_own_names(program: Program, prefix: str) -> Program:
 
 def _described(launch: Launch, file: str, has_scalars: bool) -> dict[str, Any]:
     fields = asdict(launch)
-    del fields["source"], fields["value_types"]
+    del fields["source"], fields["value_types"], fields["preloaded"]
     if not has_scalars:
         del fields["scalars"]
     return {"file": file, "kernel": fields.pop("name"), **fields}

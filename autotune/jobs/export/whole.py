@@ -9,7 +9,7 @@ from typing import Any
 
 from autotune.execute.arguments import Port
 from autotune.jobs.export import cuda
-from autotune.jobs.export.bundle import LONGEST_NAME, code_files, config_of, description, with_own_names
+from autotune.jobs.export.bundle import LONGEST_NAME, code_files, config_of, description, fenced, with_own_names
 from autotune.jobs.files import Contents
 from autotune.networks.network import LinkedModel
 from autotune.runtime.base import as_bytes
@@ -31,7 +31,7 @@ def whole_bundle(name: str, title: str, model: LinkedModel, device: DeviceInfo) 
     """Each file by its name. The weights are made one at a time, as they are written."""
     renamed = _in_identifiers(variables(*(length for port in model.inputs for length in port.shape)))
     ranges = variables(*renamed.values())
-    program = with_own_names(model.program.at(renamed), name)
+    program = with_own_names(fenced(model.program.at(renamed)), name)
     ports = [_port_at(port, renamed) for port in (*model.inputs, *model.outputs) if 0 not in port.shape]
     tensors: dict[str, dict[str, Any]] = {
         buffer.name: {"port": port.name, "dtype": str(port.dtype), "shape": port.shape}

@@ -34,10 +34,10 @@ class Ticketed(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """The part of a layer's program that is run once for a frozen weight."""
+    """The part of a step's program that is run once for a frozen weight."""
 
     program: Program
-    others: tuple[int, ...]  # the places of its further constants among the region's inputs
+    others: tuple[int, ...]  # the places of its further constants among the steps' inputs
 
 
 class Linked:
@@ -167,7 +167,7 @@ class Linker:
                 given = zip(inputs, program.given, strict=True)
                 inputs = (*(number for number, buffer in given if buffer.role != "constant"), *own)
                 program = _given_weights(program, names)
-            elif packing := use.layer is not None and inputs[1] in frozen and self._packing(program, inputs):
+            elif packing := len(inputs) > 1 and inputs[1] in frozen and self._packing(program, inputs):
                 packings[frozen[inputs[1]]] = packing
                 packed[inputs[1]] = [next(numbers) for _ in program.with_role("packed")]
                 program, inputs = _already_packed(program), (*inputs, *packed[inputs[1]])
@@ -184,7 +184,7 @@ class Linker:
         packing = Program(program.with_role("constant", "packed"), program.prepare, ())
         given = zip(inputs, program.given, strict=True)
         others = [number for number, buffer in given if buffer.role == "constant"][1:]
-        fixed = self.lowered.steps.inputs[len(self.lowered.frozen) :][: self._fixed]
+        fixed = self.lowered.steps.inputs[: len(self.lowered.frozen) + self._fixed]
         is_once = program.prepare and not packing.variables and set(others) <= set(fixed)
         return Packing(packing, tuple(map(fixed.index, others))) if is_once and program.with_role("constant") else None
 

@@ -195,10 +195,15 @@ class Region:
         if not packed:
             parts: list[Shared] = []
             handles: list[Handle] = []
-            for (numbers, name), packing in zip(own.linker.lowered.frozen, own.linked.packings, strict=True):
+            frozen = own.linker.lowered.frozen
+
+            def constant(at: int) -> Any:
+                return folded.operand(*frozen[at]) if at < len(frozen) else constant_of(inputs[at - len(frozen)])
+
+            for (numbers, name), packing in zip(frozen, own.linked.packings, strict=True):
                 operand = folded.operand(numbers, name)
                 if packing:
-                    constants, program = [operand, *(constant_of(inputs[at]) for at in packing.others)], packing.program
+                    constants, program = [operand, *map(constant, packing.others)], packing.program
                     parts.append(executor_for(device, program).layout_of(kind, self._like, constants, stream))
                     roles = (program.with_role("constant")[0], *program.with_role("packed"))
                     handles += (parts[-1].handles[each.name] for each in roles)

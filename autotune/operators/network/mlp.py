@@ -18,7 +18,7 @@ def formulas_of(values: Values) -> tuple[Expr, Expr]:
 
 def check_formulas(values: Values) -> None:
     for key, others, named in (("inner", {B}, "its bias b"), ("epilogue", {B, C}, "the bias b and the residual c")):
-        if not formula.reads_product(formula.parse(values[key]), *others):
+        if key in values and not formula.reads_product(formula.parse(values[key]), *others):
             raise ValueError(f"{key} reads the product a, and may also read {named}")
 
 

@@ -20,7 +20,6 @@ from autotune.spec.integers import ceil_div
 from autotune.spec.sizes import lowest, varies
 
 VECTORS = (1, 2, 4, 8, 16)
-_LEAST_SPLIT_SIDE = 16  # below it, making the parts takes longer than the product does without them
 
 
 @dataclass(frozen=True)
@@ -36,12 +35,11 @@ class Setting:
         a, b = self.problem.a, self.problem.b
         return a.size == b.size == 1 or (a.dtype == b.dtype and (a.size == 2 or self.precision == "tf32"))
 
-    @property
-    def suits_split_operands(self) -> bool:
-        """Whether three TF32 products may beat one of float32."""
+    def suits_split_operands(self, least_side: int) -> bool:
+        """Whether three TF32 products may beat one of float32. Up to `least_side`, the splitting costs too much."""
         problem = self.problem
         is_float32 = problem.a.tensor.dtype == problem.b.tensor.dtype == "float32" and not self.precision
-        return is_float32 and self.device.has_fast_tf32 and min(problem.m, problem.n) > _LEAST_SPLIT_SIDE
+        return is_float32 and self.device.has_fast_tf32 and min(problem.m, problem.n) > least_side
 
     @property
     def half_sums(self) -> bool:

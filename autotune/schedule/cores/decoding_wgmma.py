@@ -11,7 +11,7 @@ from autotune.codegen.tiles.codes import Coded
 from autotune.operators.quantization import bits_of
 from autotune.schedule.cores import common
 from autotune.schedule.cores.common import Core, Setting
-from autotune.schedule.cores.wgmma import STAGES, WIDTHS, stores
+from autotune.schedule.cores.wgmma import STAGES, WIDTHS, choose_preload, stores
 from autotune.schedule.knobs import Config, Knobs, covering
 from autotune.spec.integers import ceil_div
 from autotune.spec.sizes import lowest
@@ -60,6 +60,7 @@ def _stages(setting: Setting, knobs: Knobs) -> list[Stage]:
         tma_store=knobs.choice("store", stores(problem.swapped)) == "tma",
         prefetch=knobs.choice("prefetch", covering((0, 2, 4, 8, 16, 64), steps)),
         band=common.choose_band(replace(setting, problem=problem.swapped), knobs, lines, rows),
+        preload=choose_preload(problem.swapped, knobs, ring),
         by_warps=instruction == "mma",
     )
     return [*common.packing_stages(problem, device), core]

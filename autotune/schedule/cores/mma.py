@@ -11,8 +11,10 @@ from autotune.schedule.cores import common
 from autotune.schedule.cores.common import Core, Setting
 from autotune.schedule.knobs import Config, Knobs, covering
 from autotune.spec.integers import ceil_div
+from autotune.spec.sizes import highest
 
 _TILES = (16, 32, 64, 96, 128, 256)
+_NARROW = 256
 
 
 def _stages(stage: type[Mma], setting: Setting, knobs: Knobs) -> list[Stage]:
@@ -61,10 +63,11 @@ def _applies(setting: Setting) -> bool:
     return setting.device.has_mma and setting.suits_tensor_cores and can_sum
 
 
+def _split_applies(setting: Setting) -> bool:
+    """Beside wgmma it serves narrow products, where `split_tf32` takes longer to store the parts than to use them."""
+    is_narrow = min(highest(setting.problem.m), highest(setting.problem.n)) <= _NARROW
+    return setting.suits_split_operands(8) and (is_narrow or not setting.device.has_wgmma)
+
+
 MMA = Core("mma", _applies, partial(_stages, Mma), partial(_suggest, _SHAPES), sums_rows=True)
-SPLIT_MMA = Core(
-    "split_mma",
-    lambda setting: setting.suits_split_operands and not setting.device.has_wgmma,  # which has split_tf32
-    partial(_stages, SplitMma),
-    partial(_suggest, _SPLIT_SHAPES),
-)
+SPLIT_MMA = Core("split_mma", _split_applies, partial(_stages, SplitMma), partial(_suggest, _SPLIT_SHAPES))

@@ -17,7 +17,7 @@ _CHAIN_BYTES = 512
 def _applies(setting: Setting) -> bool:
     problem = setting.problem
     fits = problem.a.tensor.nbytes + problem.b.tensor.nbytes <= _MOST_OPERAND_BYTES
-    is_worth_it = setting.device.has_wgmma and setting.suits_split_operands and fits
+    is_worth_it = setting.device.has_wgmma and setting.suits_split_operands(16) and fits
     return is_worth_it and not problem.targets and wgmma.has_views(with_split_operands(problem))
 
 

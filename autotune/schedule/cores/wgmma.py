@@ -67,6 +67,12 @@ def _may_swap(problem: Contraction) -> bool:
     return is_plain and len(a.axes) == len(b.axes) == len(a.k_axes) == 1 and len(problem.outputs) == 1
 
 
+def choose_preload(problem: Contraction, knobs: Knobs, stages: int) -> int:
+    """More is not always better: a block that starts late finds its other loads queued behind them."""
+    weights = problem.a if problem.is_swapped else problem.b
+    return knobs.choice("preload", covering((0, 2, 4, 8, 16), stages)) if weights.tensor.is_constant else 0
+
+
 def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
     """With `chain_bytes`, tensor cores sum about that much of k at a time, which takes twice the registers."""
     problem, device = common.choose_k_layout(setting.problem, knobs, has_views), setting.device
@@ -77,7 +83,7 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
     extents, taps = extents_of(problem, patches), problem.taps
     inner_bytes = problem.channels * problem.a.size
     swizzle = knobs.choice("swizzle", covering((32, 64, 128), inner_bytes) if inner_bytes % 128 else (128,))
-    total_boxes = ceil_div(inner_bytes, swizzle) * taps
+    total_boxes = problem.boxes(swizzle)
     divided, most = (taps, 9) if patches else (total_boxes, 4)
     if problem.a.dtype in FLOAT8S:
         chain_bytes = _FLOAT8_CHAINS.get(problem.output.dtype, _FLOAT8_CHAINS["float16"])
@@ -152,6 +158,7 @@ def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:
         keeps_b=keeps_b,
         takes_turns=turns,
         lends_registers=lends,
+        preload=choose_preload(problem, knobs, ring),
     )
     return [*common.packing_stages(problem, device), core]
 

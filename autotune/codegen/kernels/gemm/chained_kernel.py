@@ -9,7 +9,7 @@ from functools import partial
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
 from autotune.codegen.kernels.gemm.wgmma_epilogue import GroupEpilogue, Staging
-from autotune.codegen.kernels.gemm.wgmma_operands import Step, Streamed, fetch_step
+from autotune.codegen.kernels.gemm.wgmma_operands import Fetcher, Step, Streamed
 from autotune.codegen.kernels.gemm.wgmma_shape import WgmmaShape
 from autotune.codegen.tiles import tma, wgmma
 from autotune.codegen.tiles.held import HeldOperand
@@ -34,7 +34,7 @@ class _SecondWeights:
         view = tma.operand_view(second.problem.b)
         assert view is not None
         self._b, self._s, self._view = b, second, view
-        self.map = view.parameter(b, second.box_k, second.tile_n, is_operand=True)
+        self.maps = [view.parameter(b, second.box_k, second.tile_n, is_operand=True)]
         shape = (first.stages, first.boxes * box_bytes(first.tile_n, first.swizzle) // second.swizzle, second.box_k)
         self._tile = SwizzledTile(b, "second_tiles", second.problem.b.dtype, shape, first.layout.b_tiles)
 
@@ -43,7 +43,7 @@ class _SecondWeights:
         full = ring.expect(slot, s.total_boxes * s.tile_n * s.swizzle)
         for box in self._b.unrolled("box", s.total_boxes):
             at, target = [box * s.box_k, column_tile * s.tile_n, _ZERO, _ZERO], self.lines(slot, box).first
-            self._b.emit(self._view.copy("load", self.map, at, target, full))
+            self._b.emit(self._view.copy("load", self.maps[0], at, target, full))
 
     def lines(self, slot: Slot, box: Index) -> Lines:
         return Lines(self._tile.line(slot.stage, box * self._s.tile_n))
@@ -66,7 +66,8 @@ class ChainedKernel:
 
     def emit(self) -> None:
         warps = self._warps
-        with warps.setting_up([each.map for each in (*self._operands, self._weights)], multicasts=False):
+        maps = [each for owner in (*self._operands, self._weights) for each in owner.maps]
+        with warps.setting_up(maps, multicasts=False):
             self._ring.set_up()
             for staging in self._stagings:
                 staging.set_up()
@@ -77,20 +78,15 @@ class ChainedKernel:
 
     def _produce(self) -> None:
         b, s, ring = self._b, self._first, self._ring
-        if s.prefetch:
-            with b.loop("step", min(s.steps, s.prefetch), unroll=1) as number:
-                self._fetch(Step(number, Slot(number, _ZERO)))
+        fetcher = Fetcher(b, s, self._operands, ring, as_index(s.steps))
+        fetcher.begin(self._tile)
         b.await_inputs()
         with ring.loop(_ZERO, as_index(s.steps)) as (number, slot):
-            step = Step(number, slot)
             ring.await_empty(slot)
-            self._fetch(step, ring.expect(slot, sum(each.arriving_bytes(step) for each in self._operands)))
+            fetcher.load(self._tile, Step(number, slot))
         with ring.loop(as_index(s.steps), as_index(self._column_tiles)) as (number, slot):
             ring.await_empty(slot)
             self._weights.fetch(ring, slot, number)
-
-    def _fetch(self, step: Step, full: ir.Pointer | None = None) -> None:
-        fetch_step(self._b, self._first, self._operands, self._tile, step, full)
 
     def _consume(self, group: Index) -> None:
         b, ring, second, buffers = self._b, self._ring, self._seconds[0], len(self._seconds)

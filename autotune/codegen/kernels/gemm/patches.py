@@ -77,7 +77,7 @@ class Squares(tma.View):
 def patches_of(problem: Contraction) -> Patches | None:
     """None unless a is a window that moves one pixel at a time across, and whose taps overlap."""
     view, forms = tma.operand_view(problem.a), linear_indices(problem.a.access)
-    if not view or not view.window or not forms or view.window.stride[0] != 1:
+    if not view or not view.window or not forms or view.window.stride[0] != 1 or problem.addend:
         return None
     rows = view.groups[1]
     width, height = (

@@ -18,6 +18,7 @@ from autotune.language.expr import (
     total,
     volume,
 )
+from autotune.spec.integers import ceil_div
 
 _SLOW_CALLS = {"exp": 5, "div": 7, "tanh": 16, "erf": 20, "normal_cdf": 20, "reciprocal": 3}
 
@@ -35,6 +36,7 @@ class Contraction:
     row_sums: tuple[Reduce, ...] = ()  # further nodes, over k and a row of a
     row_outputs: tuple[Tensor, ...] = ()  # a few numbers for each row, which follow from those
     targets: tuple[tuple[Access, ...], ...] = ()  # if any: for each output, the places that get it in its stead
+    addend: "Contraction | None" = None  # of the same rows and columns. `sum` then stands for both sums together
 
     @staticmethod
     @lru_cache(maxsize=256)
@@ -52,6 +54,10 @@ class Contraction:
     def output(self) -> Tensor:
         """The one that a core may stage on its way out."""
         return self.outputs[0]
+
+    @property
+    def terms(self) -> "tuple[Contraction, ...]":
+        return (self, self.addend) if self.addend else (self,)
 
     @property
     def name(self) -> str:
@@ -151,11 +157,18 @@ class Contraction:
 
     @cached_property
     def memory_bytes(self) -> int:
-        operands = (min(side.tensor.nbytes, self.batch * side.extent * self.k * side.size) for side in (self.a, self.b))
+        sides = (side for term in self.terms for side in (term.a, term.b))
+        operands = (min(side.tensor.nbytes, self.batch * side.extent * side.k * side.size) for side in sides)
         return sum(operands) + sum(each.nbytes for each in (*self.outputs, *(r.tensor for r in self.epilogue_reads)))
 
+    def boxes(self, nbytes: int) -> int:
+        """Of so many bytes, that cover k. None spans two taps."""
+        return sum(ceil_div(term.channels * term.b.size, nbytes) * term.taps for term in self.terms)
+
     def useful(self, tiles: float, tile_m: int, tile_n: int, k: int) -> float:
-        return self.batch * self.m * self.n * self.sum.length / (tiles * tile_m * tile_n * k)
+        return (
+            self.batch * self.m * self.n * sum(term.sum.length for term in self.terms) / (tiles * tile_m * tile_n * k)
+        )
 
 
 def with_sum(problem: Contraction, value: Expr, *needed: Tensor) -> Contraction:

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
 from autotune.codegen.kernels.gemm.wgmma import Wgmma
-from autotune.codegen.kernels.gemm.wgmma_operands import Step, Streamed
+from autotune.codegen.kernels.gemm.wgmma_operands import Place, Step, Streamed
 from autotune.codegen.profile import register_limit
 from autotune.codegen.targets import ptx_ampere
 from autotune.codegen.tiles import tma, wgmma
@@ -108,11 +108,11 @@ class _Decoded(Streamed):
         self._b, self._s, self._shape = b, s, s
         self._tile = SwizzledTile(b, "word_tiles", "int32", (s.stages, s.tile_m, s.step_words), 0)
         self._view = _view(s.codes.words)
-        self.map = self._view.parameter(b, s.step_words, s.tile_m, is_operand=True)
+        self.maps = [self._view.parameter(b, s.step_words, s.tile_m, is_operand=True)]
         if factors := s.codes.factor_lines:
             count = s.stages * s.factor_bytes // factors.size
             self._factors = b.shared("factor_tiles", factors.dtype, count, s.stages * s.word_bytes)
-            self._factor_map = _view(factors).parameter(b, 2 * s.tile_m, s.step_groups, False, swizzles=False)
+            self.maps.append(_view(factors).parameter(b, 2 * s.tile_m, s.step_groups, False, swizzles=False))
 
     def arriving_bytes(self, step: Step) -> Index:
         return as_index(self._shape.word_bytes + self._shape.factor_bytes)
@@ -121,7 +121,7 @@ class _Decoded(Streamed):
         s = self._shape
         return self._factors.pointer(((step.slot.stage * s.step_groups + group) * s.tile_m + line) * 2)
 
-    def fetch(self, tile: Tile, step: Step, box: Index, at: tuple[Index, Index], full: ir.Pointer | None) -> None:
+    def fetch(self, tile: Tile, step: Step, box: Index, at: Place, full: ir.Pointer | None) -> None:
         b, s, zero, line = self._b, self._shape, as_index(0), tile.row * self._s.tile_m
 
         def copy(view: tma.View, parameter: ir.Pointer, inner: Index, row: Index, target: ir.Pointer) -> None:
@@ -129,11 +129,12 @@ class _Decoded(Streamed):
             b.emit(view.copy(action, parameter, [inner, row, zero, tile.batch], *rest))
 
         with b.when(below(box, 1)):
-            copy(
-                self._view, self.map, at[0] // per_word(s.codes.code_type), line, self._tile.line(step.slot.stage, zero)
-            )
+            word = at.channel // per_word(s.codes.code_type)
+            copy(self._view, self.maps[0], word, line, self._tile.line(step.slot.stage, zero))
             if factors := s.codes.factor_lines:
-                copy(_view(factors), self._factor_map, line * 2, at[0] // s.codes.group, self._factor(step, zero, zero))
+                copy(
+                    _view(factors), self.maps[1], line * 2, at.channel // s.codes.group, self._factor(step, zero, zero)
+                )
 
     def multiply(self, accumulators: RegisterTile, step: Step, first_row: Index, right: Streamed) -> None:
         """Each piece is decoded while the tensor cores read the one before from its registers.

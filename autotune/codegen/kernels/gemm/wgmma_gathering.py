@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
 from autotune.codegen.kernels.gemm.wgmma import Wgmma
-from autotune.codegen.kernels.gemm.wgmma_operands import Step, Streamed
+from autotune.codegen.kernels.gemm.wgmma_operands import Place, Step, Streamed
 from autotune.codegen.targets import ptx_ampere
-from autotune.codegen.tiles import tma
 from autotune.codegen.tiles.atoms import K_BYTES, OPERAND
 from autotune.codegen.tiles.computed import Computed
 from autotune.codegen.tiles.held import HeldOperand
@@ -55,14 +54,12 @@ class GatheringWgmma(Wgmma):
 
 class _Gathered(Streamed):
     def __init__(self, b: Builder, s: GatheringWgmma) -> None:
-        view = tma.operand_view(s.problem.b)
-        assert view is not None
-        self._b, self._s, self.map = b, s, view.parameter(b, s.box_k, s.tile_n, is_operand=True)
+        self._b, self._s, self.maps = b, s, []
 
     def arriving_bytes(self, step: Step) -> Index:
         return as_index(0)
 
-    def fetch(self, tile: Tile, step: Step, box: Index, at: tuple[Index, Index], full: ir.Pointer | None) -> None:
+    def fetch(self, tile: Tile, step: Step, box: Index, at: Place, full: ir.Pointer | None) -> None:
         """The consumers do."""
 
     def multiply(self, accumulators: RegisterTile, step: Step, first_row: Index, right: Streamed) -> None:

@@ -4,18 +4,17 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
-from autotune.codegen import ir
 from autotune.codegen.builder import Builder
 from autotune.codegen.kernels.gemm.epilogue import uniform_values
 from autotune.codegen.kernels.gemm.wgmma_epilogue import GroupEpilogue, Staging
-from autotune.codegen.kernels.gemm.wgmma_operands import Kept, Step, Streamed, fetch_step
+from autotune.codegen.kernels.gemm.wgmma_operands import Fetcher, Kept, Step, Streamed
 from autotune.codegen.kernels.gemm.wgmma_shape import WgmmaShape
 from autotune.codegen.long_sums import summing_loop
 from autotune.codegen.tiles import wgmma
 from autotune.codegen.tiles.registers import RegisterTile
 from autotune.codegen.tiles.row_sums import RowSums
-from autotune.codegen.tiles.scheduler import ClusterScheduler, Tile
-from autotune.codegen.tiles.specialized import Ring, Slot, Warps
+from autotune.codegen.tiles.scheduler import ClusterScheduler
+from autotune.codegen.tiles.specialized import Ring, Warps
 from autotune.spec.index import Index, as_index, below, minimum
 
 
@@ -33,7 +32,8 @@ class WgmmaKernel:
 
     def emit(self) -> None:
         s, warps = self._s, self._warps
-        with warps.setting_up([operand.map for operand in self._operands], multicasts=s.pair_m * s.pair_n > 1):
+        maps = [each for operand in self._operands for each in operand.maps]
+        with warps.setting_up(maps, multicasts=s.pair_m * s.pair_n > 1):
             self._ring.set_up()
             self._staging.set_up()
         with warps.consumers() as group:
@@ -43,22 +43,17 @@ class WgmmaKernel:
 
     def _produce(self) -> None:
         b, s, ring = self._b, self._s, self._ring
-        if s.prefetch:
-            b.comment("L2 is coherent, so this is safe even if the kernel ahead is still writing these tensors.")
-            tile = self._scheduler.first()
-            with b.loop("step", minimum(self._steps, s.prefetch), unroll=1) as number:
-                self._fetch(tile, Step(number, Slot(number, as_index(0))))
-            self._staging.prefetch(tile)
+        fetcher = Fetcher(b, s, self._operands, ring, self._steps)
+        if s.preload or s.prefetch:
+            fetcher.begin(tile := self._scheduler.first())
+            if s.prefetch:
+                self._staging.prefetch(tile)
         b.await_inputs()
         for done, tile in self._scheduler.tiles():
             with ring.loop(done * s.steps, self._steps) as (number, slot):
-                step = Step(number, slot)
                 if self._reuses_stages:
-                    ring.await_empty(step.slot)
-                self._fetch(tile, step, ring.expect(step.slot, sum(o.arriving_bytes(step) for o in self._operands)))
-
-    def _fetch(self, tile: Tile, step: Step, full: ir.Pointer | None = None) -> None:
-        fetch_step(self._b, self._s, self._operands, tile, step, full)
+                    ring.await_empty(slot)
+                fetcher.load(tile, Step(number, slot))
 
     def _consume(self, group: Index) -> None:
         b, s = self._b, self._s

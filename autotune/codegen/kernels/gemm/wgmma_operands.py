@@ -12,9 +12,9 @@ from autotune.codegen.tiles import tma, wgmma
 from autotune.codegen.tiles.registers import RegisterTile
 from autotune.codegen.tiles.row_sums import RowSums
 from autotune.codegen.tiles.scheduler import Tile
-from autotune.codegen.tiles.specialized import Slot
+from autotune.codegen.tiles.specialized import Ring, Slot
 from autotune.codegen.tiles.swizzled import Lines, SwizzledTile
-from autotune.spec.index import Index, as_index, below, minimum
+from autotune.spec.index import ALWAYS, Index, as_index, below, minimum
 
 
 class Step(NamedTuple):
@@ -22,19 +22,27 @@ class Step(NamedTuple):
     slot: Slot
 
 
+class Place(NamedTuple):
+    """Of a box along k."""
+
+    channel: Index
+    tap: Index
+    term: int = 0  # which of the problem's
+
+
 class Streamed:
     """Has a box for each box of each stage. Blocks that share it each fetch a part of the lines for both."""
 
     def __init__(self, b: Builder, s: WgmmaShape, side: str, rank: Index) -> None:
         self._b, self._s, self._is_a = b, s, side == "a"
-        view = (s.patches or tma.operand_view(s.problem.a)) if self._is_a else tma.operand_view(s.problem.b)
-        assert view is not None
+        views = [tma.operand_view(getattr(term, side)) for term in s.problem.terms]
+        self._views = [s.patches] if s.patches and self._is_a else list(filter(None, views))
         (boxes, self._lines), sharers = (s.a_boxes, s.pair_n) if self._is_a else (s.b_boxes, s.pair_m)
-        self._view, self._action = view, "multicast" if sharers > 1 else "load"
+        self._action = "multicast" if sharers > 1 else "load"
         self._own_line = rank % sharers * (self._lines // sharers)
-        self.map = view.parameter(b, s.box_k, self._lines // sharers, is_operand=True)
+        self.maps = [view.parameter(b, s.box_k, self._lines // sharers, is_operand=True) for view in self._views]
         shape, offset = (boxes, self._lines, s.box_k), 0 if self._is_a else s.layout.b_tiles
-        self._tile = SwizzledTile(b, f"{side}_tiles", view.access.tensor.dtype, shape, offset)
+        self._tile = SwizzledTile(b, f"{side}_tiles", self._views[0].access.tensor.dtype, shape, offset)
 
     def arriving_bytes(self, step: Step) -> Index:
         return as_index(self._s.boxes * self._s.swizzle * self._lines)
@@ -56,11 +64,12 @@ class Streamed:
             offset = partial(self._tile.offset, step.slot.stage * self._s.boxes + box)
             sums.add(self._tile.memory, self._s.box_k, first_row, offset)
 
-    def fetch(self, tile: Tile, step: Step, box: Index, at: tuple[Index, Index], full: ir.Pointer | None) -> None:
-        """`at` is the box's channel and tap. With no barrier to complete, it only goes as far as L2."""
+    def fetch(self, tile: Tile, step: Step, box: Index, at: Place, full: ir.Pointer | None) -> None:
+        """With no barrier to complete, it only goes as far as L2."""
         for line, target in self._copies(tile, step, box):
             action, rest = (self._action, (target, full)) if full else ("prefetch", ())
-            self._b.emit(self._view.copy(action, self.map, [at[0], line, at[1], tile.batch], *rest))
+            position = [at.channel, line, at.tap, tile.batch]
+            self._b.emit(self._views[at.term].copy(action, self.maps[at.term], position, *rest))
 
     def _copies(self, tile: Tile, step: Step, box: Index) -> Iterator[tuple[Index, ir.Pointer]]:
         first = tile.row * self._s.row_pitch if self._is_a else tile.column * self._s.tile_n
@@ -108,15 +117,47 @@ class Patched(Streamed):
         return step.slot.load // self._s.steps_per_patch % self._s.patch_stages * self._squares + square
 
 
-def fetch_step(
-    b: Builder, s: WgmmaShape, operands: Sequence[Streamed], tile: Tile, step: Step, full: ir.Pointer | None
-) -> None:
-    """k runs through a tap's channels first or, with patches, through the taps of some channels."""
-    for box in b.unrolled("box", s.boxes):
-        number = b.index("box_number", (tile.split * s.steps + step.number) * s.boxes + box, s.total_boxes)
-        if s.patched:
-            channels, tap = number // s.problem.taps, number % s.problem.taps
-        else:
-            channels, tap = number % s.boxes_per_tap, number // s.boxes_per_tap
-        for operand in operands:
-            operand.fetch(tile, step, box, (channels * s.box_k, tap), full)
+class Fetcher:
+    """The producer's loads, for a block that has `steps` in each tile."""
+
+    def __init__(self, b: Builder, s: WgmmaShape, operands: Sequence[Streamed], ring: Ring, steps: Index) -> None:
+        self._b, self._s, self._operands, self._ring, self._steps = b, s, operands, ring, steps
+        self._weights = operands[not s.problem.is_swapped] if s.preload else None
+        self._preloaded = minimum(steps, min(s.stages, s.preload))
+
+    def begin(self, tile: Tile) -> None:
+        """While the kernel ahead still runs. A stage's bytes may arrive before they are announced."""
+        b, s = self._b, self._s
+        if self._weights:
+            b.preloads = True
+            with b.loop("step", self._preloaded, unroll=1) as number:
+                for box, at in self._boxes(tile, step := Step(number, Slot(number, number))):
+                    self._weights.fetch(tile, step, box, at, self._ring.full(number))
+        if s.prefetch:
+            b.comment("L2 is coherent, so this is safe even if the kernel ahead is still writing these tensors.")
+            with b.loop("step", minimum(self._steps, s.prefetch), unroll=1) as number:
+                self._fetch(tile, Step(number, Slot(number, as_index(0))), None)
+
+    def load(self, tile: Tile, step: Step) -> None:
+        self._fetch(tile, step, self._ring.expect(step.slot, sum(each.arriving_bytes(step) for each in self._operands)))
+
+    def _fetch(self, tile: Tile, step: Step, full: ir.Pointer | None) -> None:
+        for box, at in self._boxes(tile, step):
+            for operand in self._operands:
+                with self._b.when(below(self._preloaded - 1, step.slot.load) if operand is self._weights else ALWAYS):
+                    operand.fetch(tile, step, box, at, full)
+
+    def _boxes(self, tile: Tile, step: Step) -> Iterator[tuple[Index, Place]]:
+        """k runs through a tap's channels first or, with patches, through the taps of some channels."""
+        b, s, own = self._b, self._s, self._s.boxes_per_tap * self._s.problem.taps
+        for box in b.unrolled("box", s.boxes):
+            number = b.index("box_number", (tile.split * s.steps + step.number) * s.boxes + box, s.total_boxes)
+            if s.patched:
+                channels, tap = number // s.problem.taps, number % s.problem.taps
+            else:
+                channels, tap = number % s.boxes_per_tap, number // s.boxes_per_tap
+            with b.when(below(number, own) if s.problem.addend else ALWAYS):
+                yield box, Place(channels * s.box_k, tap)
+            if s.problem.addend:
+                with b.when(below(own - 1, number)):
+                    yield box, Place((number - own) * s.box_k, as_index(0), 1)

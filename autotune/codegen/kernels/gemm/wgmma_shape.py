@@ -78,6 +78,7 @@ class WgmmaShape:
     wide_store: bool = False  # where TMA cannot, threads take the staged output away in vectors of 16 bytes
     takes_turns: bool = False  # each group has whole tiles, and finishes one while the other group multiplies
     lends_registers: bool = False  # the producer is a whole group, whose registers the consumers get
+    preload: int = 0  # stages that constant weights fill while the kernel ahead still runs
 
     @property
     def is_staged(self) -> bool:
@@ -134,7 +135,8 @@ class WgmmaShape:
 
     @property
     def total_boxes(self) -> int:
-        return self.boxes_per_tap * self.problem.taps
+        addend = self.problem.addend
+        return self.boxes_per_tap * self.problem.taps + (addend.boxes(self.swizzle) if addend else 0)
 
     @property
     def steps(self) -> int:

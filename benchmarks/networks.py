@@ -29,6 +29,7 @@ from autotune.runtime.targets import resolve
 
 BATCH = 8  # of the convolutional networks
 CALLS = 2  # in a graph
+HEAD_START_CYCLES = 4_000_000
 CNNS = {
     "resnet50": ("onnx", "torch"),
     "efficientnet_v2_s": ("onnx",),
@@ -54,13 +55,19 @@ class Contest:
         self.name, self.model_file = name, options.folder / f"{name}.onnx"
         self.counts, self.ways, self.has_turn = TaskCounts(), {}, False
         # Inductor and cuDNN pick kernels by timing them, for which they have the GPU to themselves.
-        timed = self.alone(benchmarker.benchmark_gpu)
+        timed, events = self.alone(benchmarker.benchmark_gpu), benchmarker.get_event_pairs
+
+        def get_event_pairs(count: int):
+            """Lets the timed calls queue up. On a busy host it would otherwise time their launches, and pick badly."""
+            pairs = events(count)
+            torch.cuda._sleep(HEAD_START_CYCLES)
+            return pairs
 
         def benchmark_gpu(*arguments, **keywords):
             (keywords.get("_callable") or arguments[0])()  # a first call compiles, which others need not wait for
             return timed(*arguments, **keywords)
 
-        benchmarker.benchmark_gpu = benchmark_gpu
+        benchmarker.benchmark_gpu, benchmarker.get_event_pairs = benchmark_gpu, get_event_pairs
         torch.backends.cudnn.allow_tf32 = False
         theirs, ours = self.cnn() if name in CNNS else self.transformer()
         torch.backends.cudnn.benchmark, self.ways["pytorch"] = True, theirs

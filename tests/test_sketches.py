@@ -187,7 +187,7 @@ def test_winograds_transforms_stay_stages_of_their_own():
 def test_a_plain_convolution_gets_the_templates_kernel_and_softmax_a_single_one():
     plain = space_of("plain_conv:n=8,size=28,c=128,dtype=float16", H100).default
     built_in = space_of("conv2d:n=8,h=28,w=28,ci=128,co=128,kernel=3,pad=1,dtype=float16,bias=true,act=relu", H100)
-    assert plain.knobs == built_in.default.knobs | {"preload": 0}  # its weights are constant
+    assert plain.knobs == built_in.default.knobs | {"preload": 2}  # its weights are constant
     assert "sketch.wgmma" in [schedule.name for schedule in built_in.schedules]
     assert len(space_of("softmax:rows=8192,columns=1024", H100).default.plan.stages) == 1
 

@@ -127,11 +127,21 @@ class Space:
         return sorted(distinct.values(), key=lambda candidate: candidate.plan.estimated_seconds)
 
     @cached_property
-    def suggestions(self) -> list[Candidate]:
-        """With the experiments. The best estimate first."""
+    def _experiments(self) -> list[Candidate]:
         task, device = self.task.timed if self.task.point else self.task, self.device
         more = (self.adapt(each.name, config) for each in self._templates for config in each.experiments(task, device))
-        return self._suggested(self.schedules, filter(None, more))
+        return list(filter(None, more))
+
+    @cached_property
+    def suggestions(self) -> list[Candidate]:
+        """With the experiments. The best estimate first."""
+        return self._suggested(self.schedules, self._experiments)
+
+    @cached_property
+    def first_suggestions(self) -> list[Candidate]:
+        """Without the sketches' where a template serves, as they mostly repeat its plans."""
+        is_served = self.default.schedule in self._templates
+        return self._suggested(self._templates, self._experiments) if is_served else self.suggestions
 
     @cached_property
     def default(self) -> Candidate:

@@ -31,6 +31,7 @@ from autotune.spec.errors import NoKernelError
 _FIRST_ROUND = 5  # trials, when tasks take turns
 _ROUND = 16
 _MOST_TASKS_AT_ONCE = 3
+_MOST_TURNS_AT_ONCE = 8  # a short round mostly waits for a compiler
 _SHARE_OF_NETWORKS = 0.1  # of a time budget
 _LEAST_BUDGET_FOR_NETWORKS = 30  # seconds; the share of a shorter one would not load a network
 
@@ -115,6 +116,8 @@ class Session:
         journal, places = self._journal, itertools.count(len(waiting))
         at_once = 1 if measurer.shares_host else _MOST_TASKS_AT_ONCE
         takes_turns = options.time_budget and len(waiting) > at_once
+        if takes_turns and not measurer.shares_host:
+            at_once = max(at_once, min(_MOST_TURNS_AT_ONCE, measurer.parallelism // 2))
         while (waiting or rounds) and budget.spent < budget.seconds:
             while waiting and len(rounds) < at_once:
                 task = heapq.heappop(waiting)[-1]

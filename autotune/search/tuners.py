@@ -26,7 +26,8 @@ _EARLY_TRIALS = 12
 _TILE_TRIALS = 16  # go to different tiles, before variants of one count as something new
 _SETTLED_TRIALS = 32
 _DESCENTS = 6
-_DESCENTS_AT_A_POINT = 2  # of a range, which starts many short searches
+_FEW_DESCENTS = 2  # for a short search, such as that at each point of a range
+_BRIEF_BATCH = 4
 _DESCENT_STEPS = 3
 _ESTIMATE_ERROR = 1.25
 _LEADERS = 4
@@ -115,9 +116,11 @@ class ModelTuner(RandomTuner):
     def _choose(self, count: int, measured: Times) -> list[Candidate]:
         rng, space, fastest = self._rng, self._space, list(measured)
         adapted = (space.adapt(hint.schedule.name, hint.knobs) for hint in self._hints[-48:])
-        seeds = self._ranked([*space.suggestions, *filter(None, adapted)])
+        # With many tasks in turns, proposing takes longer than measuring.
+        is_brief = count <= _BRIEF_BATCH and len(fastest) < _LEAST_LEADERS
+        seeds = self._ranked([*(space.first_suggestions if is_brief else space.suggestions), *filter(None, adapted)])
         if len(fastest) < _EARLY_TRIALS:
-            descents = _DESCENTS_AT_A_POINT if space.task.point else _DESCENTS
+            descents = _FEW_DESCENTS if is_brief or space.task.point else _DESCENTS
             seeds = self._ranked([*self._descend(list(itertools.islice(self._varied(seeds), descents))), *seeds])
         if self._is_surveyed and fastest:  # the anchors have explored, and here a few trials must pay at once
             batch = self._take(self._varied(self._plausible([*seeds, *self._around(fastest)])), count - count // 3)
@@ -138,6 +141,7 @@ class ModelTuner(RandomTuner):
             # Not simply the top ones: the model cannot yet know a knob that no trial has moved.
             lottery = sorted(enumerate(neighbours), key=lambda ranked: (ranked[0] + 3) * rng.random())
             batch += self._take((each for _, each in lottery), sum(slot > 1 - _NEIGHBOUR_SHARE for slot in slots))
+        batch += self._take(self._varied(seeds), count - len(batch)) if is_brief else []
         if len(batch) < count:
             batch += self._take(self._varied(self._evolve(seeds, fastest)), count - len(batch))
         return batch

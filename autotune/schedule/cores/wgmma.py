@@ -57,7 +57,8 @@ def _fewest_rows(setting: Setting, rows: int, groups: int, width: int, pair_m: i
 
 def _widths(problem: Contraction, groups: int, group_rows: int, has_chains: bool, lends: bool) -> list[int]:
     every = range(8, 257, 8) if problem.is_swapped and problem.a.size == 2 else WIDTHS
-    return [width for width in every if width <= widest_tile(groups, group_rows, has_chains, lends)]
+    widest = widest_tile(groups, group_rows, has_chains, lends)
+    return [width for width in every if width <= widest]
 
 
 def _may_swap(problem: Contraction) -> bool:
@@ -68,9 +69,9 @@ def _may_swap(problem: Contraction) -> bool:
 
 
 def choose_preload(problem: Contraction, knobs: Knobs, stages: int) -> int:
-    """More is not always better: a block that starts late finds its other loads queued behind them."""
+    """Two stages next to never lose, so older records get them too. Behind more, a late block's other loads wait."""
     weights = problem.a if problem.is_swapped else problem.b
-    return knobs.choice("preload", covering((0, 2, 4, 8, 16), stages)) if weights.tensor.is_constant else 0
+    return knobs.choice("preload", [2, 0, *covering((2, 4, 8), stages)[1:]]) if weights.tensor.is_constant else 0
 
 
 def stages(setting: Setting, knobs: Knobs, chain_bytes: int = 0) -> list[Stage]:

@@ -107,12 +107,12 @@ class Contraction:
     def accumulator(self) -> str:
         return self.sum.dtype.accumulator
 
-    @property
+    @cached_property
     def channels(self) -> int:
         """The innermost run of k."""
         return self.a.k_axes[-1].extent
 
-    @property
+    @cached_property
     def taps(self) -> int:
         """How many such runs k has."""
         return self.k // self.channels

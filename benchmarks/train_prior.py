@@ -33,6 +33,7 @@ DEPTH, ROUNDS = 7, 400
 PARAMETERS = {"max_depth": DEPTH, "eta": 0.08, "subsample": 0.8, "colsample_bynode": 0.3, "max_bin": 64, "nthread": 1}
 LEAST_TRIALS, LEAST_WORKLOADS = 200, 10  # of a family that the model speaks for
 MOST_WEIGHT = 600  # trials' worth for one workload, or the whole spaces would drown the rest
+FORGIVEN = 0.9  # of the error that all a workload's trials share, which changes no ranking
 
 
 class Trial(NamedTuple):
@@ -48,16 +49,22 @@ def _trial(workload, plan, seconds) -> Trial:
 
 
 @cache
+def _space(task, card, has_preload: bool) -> Space:
+    """A record without that knob was timed with no preloading, though it would run with some."""
+    return Space(task, card, fixed={} if has_preload else {"preload": [0]})
+
+
+@cache
 def trials(*logs: Path) -> list[Trial]:
     with tempfile.TemporaryDirectory() as folder:
         for packed in FOLDER.glob("*.log.gz"):
             Path(folder, packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
         records = [entry.record for entry in read_logs([folder, SHIPPED, *logs])]
-    found, space_of = [], cache(Space)
+    found = []
     for record in (each for each in records if each.is_ok and not each.input.definition):
         for card in filter(record.input.target.is_model_of, CARDS):
             with suppress(Illegal):
-                plan = restored(space_of(record.input.task, card), record).plan
+                plan = restored(_space(record.input.task, card, "preload" in record.config.knobs), record).plan
                 found.append(
                     _trial(
                         f"{record.input.task.title} {card.name}".removesuffix(f" {DEVICE.name}"), plan, record.seconds
@@ -87,7 +94,15 @@ def train(given: list[Trial], folder: Path) -> Path:
     ]
     mean = np.average(labels, weights=weights)
     matrix = feature_matrix([each.features for each in kept], {name: at for at, name in enumerate(names)})
-    booster = xgboost.train(PARAMETERS | {"base_score": mean}, xgboost.DMatrix(matrix, labels, weight=weights), ROUNDS)
+    workloads = np.unique([each.workload for each in kept], return_inverse=True)[1]
+
+    def gradients(predicted, _):
+        errors = predicted - labels
+        shared = np.bincount(workloads, errors * weights) / np.bincount(workloads, weights)
+        return (errors - FORGIVEN * shared[workloads]) * weights, np.array(weights)
+
+    data = xgboost.DMatrix(matrix, labels, weight=weights)
+    booster = xgboost.train(PARAMETERS | {"base_score": mean}, data, ROUNDS, obj=gradients)
     arrays = {"features": names, "families": families, "depth": DEPTH, "mean": mean} | flat(booster)
     np.savez_compressed(path := prior_file(folder, DEVICE), **arrays)
     return path

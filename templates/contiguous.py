@@ -15,9 +15,10 @@ from autotune.schedule.registry import Schedule
 from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import SIZES
 from autotune.spec.integers import ceil_div
-from autotune.spec.sizes import varies
+from autotune.spec.sizes import factor_of, highest, varies
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64)
+_BYTES_FOR_A_UNIT = 8 << 10  # two blocks of single vectors
 
 
 def _source_axis(output: Tensor) -> tuple[int, bool]:
@@ -69,6 +70,24 @@ def _stages(task: Task, device: DeviceInfo, knobs: Knobs) -> list[Stage]:
 
 
 def _suggest(task: Task, device: DeviceInfo) -> Iterator[Config]:
+    """A GPU's estimate knows nothing of sectors or of the cost of many small blocks, so it gets a rule."""
+    output = task.definition.output
+    if device.is_cpu:
+        yield from _experiments(task, device)
+        return
+    widest, is_large = 16 // SIZES[output.dtype], highest(output.nbytes) > device.compute_units * _BYTES_FOR_A_UNIT
+    config: Config = {"flat": True, "vector": widest, "lines": 1 + is_large, "threads": 256, "overlap": "end"}
+    if _interleaves(output, device):
+        yield config
+    elif factor_of(output.shape[-1]) % min(4, widest):  # no wide store is aligned, so neighbours take neighbours
+        yield {**config, "vector": 2, "lines": 4, "patch_across": 8, "patch_down": 2}
+    elif len(output.shape) > 1 and _source_axis(output)[1]:
+        yield {**config, "vector": min(8, widest), "lines": 4, "patch_across": 8, "patch_down": 16, "threads": 128}
+    else:
+        yield config
+
+
+def _experiments(task: Task, device: DeviceInfo) -> Iterator[Config]:
     output = task.definition.output
     widest = 16 // SIZES[output.dtype]
     is_transpose = len(output.shape) > 1 and _source_axis(output)[1]
@@ -79,4 +98,4 @@ def _suggest(task: Task, device: DeviceInfo) -> Iterator[Config]:
         yield {**config, "flat": True}
 
 
-SCHEDULES = [Schedule("contiguous.tiled", "contiguous", lambda task, device: True, _stages, _suggest)]
+SCHEDULES = [Schedule("contiguous.tiled", "contiguous", lambda *_: True, _stages, _suggest, experiments=_experiments)]

@@ -142,3 +142,15 @@ def test_each_algorithm_of_cublaslt_that_works_is_a_peer(monkeypatch):
     with pytest.warns(autotune.AutotuneWarning, match="cublaslt-2 gives another result"):
         assert [peer.name for peer in offered(task) if _agrees(task, peer, problem)] == ["cublaslt-0", "cublaslt-3"]
     assert not offered(Task.parse("dense:m=3,n=5,k=7,bias=true"))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32"])
+def test_pytorch_copies_elements_where_our_kernel_moves_words(monkeypatch, dtype):
+    torch = pytest.importorskip("torch")
+    from autotune.jobs import torch_peers
+
+    task = Task.parse(f"contiguous:shape=3x5x8,perm=1x0x2,dtype={dtype}")
+    problem = random_problem(task.definition, seed=1)
+    monkeypatch.setattr(torch_peers, "graph_timer", lambda *_: None)
+    peer, _ = torch_peers._copy_peers(task, torch.tensor(np.frombuffer(problem.inputs["x"], "int32")), 1, 1)
+    assert _agrees(task, peer, problem)

@@ -85,6 +85,12 @@ def test_a_network_joins_them_only_where_the_logs_show_it_faster(make, op, tmp_p
             assert not logged_apart(read_model(model).graph, True, cpu_info())
 
 
+def test_a_near_tie_goes_to_fewer_kernels(tmp_path):
+    [whole], parts = rivals(model := separable()), dict.fromkeys(model_tasks(model).counts, 5e-6)
+    with autotune.apply_best(logged(parts | {whole: 10.3e-6}, tmp_path / "close.log")):
+        assert logged_apart(read_model(model).graph, True, cpu_info())
+
+
 def test_which_pairs_are_offered():
     others = [separable(is_shared=True), separable(stride=2), separable(kernel=3), separable(pads=[1] * 4)]
     assert [rivals(each) for each in (*others, separable(group=1))] == [[]] * 5

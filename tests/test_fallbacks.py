@@ -167,9 +167,21 @@ def test_no_record_crosses_types_kinds_or_from_a_gpu_to_a_cpu(ship):
 
 def test_other_operators_borrow_where_only_sizes_differ(ship):
     einsum, copy = "einsum:a=ij,b=kj,out=ik,i={},j=512,k=512", "contiguous:shape={}x512,perm={}"
-    ship(tuned(einsum.format(512)), tuned(copy.format(512, "1x0")))
-    asked = [einsum.format(480), copy.format(480, "1x0"), einsum.format(512).replace("kj", "jk"), copy.format(9, "0x1")]
-    assert [chosen(each).origin for each in asked] == ["nearest", "nearest", "default", "default"]
+    ship(tuned(einsum.format(512)), *(tuned(copy.format(512, "1x0"), device) for device in (H100, cpu_info())))
+    einsums = [einsum.format(480), einsum.format(512).replace("kj", "jk")]
+    copies = [copy.format(480, "1x0"), copy.format(9, "0x1")]
+    assert [chosen(each).origin for each in einsums] == ["nearest", "default"]
+    assert [chosen(each, cpu_info()).origin for each in copies] == ["nearest", "default"]
+    assert chosen(copies[0]).origin == "default"  # a GPU's rule is better than another shape's config
+
+
+@pytest.mark.parametrize(("shape", "vector"), [("2048x1536", 8), ("2049x1536", 2)])
+def test_a_transposes_default_stores_no_vector_that_cannot_be_aligned(shape, vector):
+    assert chosen(f"contiguous:shape={shape},perm=1x0,dtype=float16").knobs["vector"] == vector
+
+
+def test_a_default_does_not_fill_its_boxes_with_zeros():
+    assert chosen("conv2d:n=16,h=40,w=40,ci=80,co=640,kernel=3,pad=1,dtype=float16").knobs["swizzle"] < 128
 
 
 def test_a_formula_is_no_size(ship):

@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 import train_prior
 import xgboost
-from helpers import H100, space_of
+from helpers import H100, record_of, space_of
 from replay import load
 
+from autotune.dispatch.nearest import nearest
 from autotune.dispatch.prior import Prior, feature_matrix, prior_file, shipped_prior
+from autotune.logs.best import LogIndex
+from autotune.logs.files import Entry
 from autotune.search.cost_model import CostModel
 
 HALF = "dense:m=256,n=256,k=256,dtype=float16"
@@ -32,6 +35,14 @@ def test_it_fits_todays_estimates_and_features(prior, name):
     plans, measured = [each.plan for each in sample], np.log([recorded.seconds[each.key[1]] for each in sample])
     ours, roofline = (np.mean(abs(np.log(CostModel(0, own).predict(plans)) - measured)) for own in (prior, None))
     assert ours < roofline * 2 / 3
+
+
+def test_it_moves_a_lent_config_downhill(prior):
+    space = space_of("dense:m=2048,n=2048,k=2048,dtype=float16", H100)
+    record = record_of(HALF, space_of(HALF, H100, "dense.wgmma", tile_m=64, tile_n=16).default)
+    lent, moved = space.adapt("dense.wgmma", record.config.knobs), nearest(space, [LogIndex([Entry(record, "", 0)])])
+    assert moved.record is record
+    assert prior.seconds([moved.candidate.plan]) < prior.seconds([lent.plan]) / 2
 
 
 def test_numpy_walks_the_trees_as_xgboost_does():

@@ -348,6 +348,16 @@ def test_early_stopping(log):
     assert run(log, [DENSE], Simulated(lambda p: 1.0), trials=500, early_stopping=12)[0].trials == 13
 
 
+@pytest.mark.parametrize(("cores", "most"), [(2, 3), (16, 8)])
+def test_short_rounds_fill_the_compilers(log, cores, most):
+    measurer, tasks = Simulated(delay=0.01), {Task.parse(f"dense:m={m},n=8,k=8"): 1 for m in range(1, 11)}
+    measurer.parallelism, measurer.shares_host, rounds = cores, False, []
+    options = Options(1, tuner="random", time_budget=600)
+    session = Session(measurer, LogWriter(log), options, lambda _: rounds.append(len(session._rounds)))
+    session.run(tasks)
+    assert max(rounds) == most
+
+
 def test_a_time_budget_ends_the_run_and_every_task_gets_a_share(log):
     start = time.monotonic()
     results = run(log, [DENSE, PRODUCTS[6]], Simulated(delay=0.05), trials=1_000_000, time_budget=4, tuner="random")

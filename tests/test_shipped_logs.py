@@ -69,5 +69,6 @@ def test_the_jobs_file_names_every_suite(monkeypatch):
     monkeypatch.chdir(FOLDER)
     sources = {source for job in tomllib.loads(Path("jobs.toml").read_text())["job"] for source in job["sources"]}
     suites = {str(path) for path in Path("../benchmarks/workloads").glob("*.txt")}
-    assert suites - sources <= {"../benchmarks/workloads/mma.txt"}  # it is for one core alone
+    # One is for a single core, and one for what runs untuned.
+    assert {Path(each).stem for each in suites - sources} == {"mma", "other-copies"}
     assert len(read_tasks(sources)) > 100

@@ -33,9 +33,10 @@ _DONORS = 8
 _REFITTED_DONORS = 4
 _SKETCH_DONORS = 2  # each one's sketches have to be derived
 _FARTHEST = 8.0
-# The knobs that fit a config to a shape, and how many options away each is tried.
+# Without a prior: the knobs that fit a config to a shape, and how many options away each is tried.
 _REFITTED = {"tile_n": 2, "tile_m": 1, "split_k": 1, "spread_rows": 1, "rows": 1, "row_tiles": 1, "tile_w": 1}
 _REFITTED |= {"tile_kv": 4, "split_kv": 3, "groups": 1, "heads": 1, "resident": 1, "order": 1}
+_MOST_MOVES, _REACH, _LEAST_GAIN = 4, 2, 1.02
 _SHARES = ("arithmetic_share", "cache_share", "memory_share", "latency_share")
 _SAMPLED_DEFAULTS = 6  # of each schedule's suggestions
 _HOPELESS = 3  # times too slow, after two samples of a schedule
@@ -73,7 +74,8 @@ def nearest(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
     if checked := _from_sibling(space, logs) or _from_twin(space, logs):
         return checked
     close = (each for each in neighbours(space.task, space.device, logs) if each.distance <= _FARTHEST)
-    if space.task.op == "attention":  # its default rule beats another shape's config, so only another card's is lent
+    # Their default rules beat another shape's config, so only another card's is lent.
+    if space.task.op == "attention" or (space.task.op == "contiguous" and not space.device.is_cpu):
         close = (each for each in close if each.task == space.task)
     count = _DONORS if space.task.op in PRODUCTS else _SKETCH_DONORS
     donors = list(itertools.islice(filter(None, (_donor(space, each) for each in close)), count))
@@ -82,9 +84,11 @@ def nearest(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
         return None
     prior = shipped_prior(space.device) if space.task.op in PRODUCTS else None
     prior = prior if prior and all(prior.knows(plain.plan) for plain, _ in offers) else None
-    promising = [offer for _, offer in _by_estimate(offers, prior)[:_REFITTED_DONORS]]
-    offers += [(moved, donor) for plain, donor in promising for moved in _refitted(space, plain, donor)]
+    if not prior:
+        promising = [offer for _, offer in _by_estimate(offers, prior)[:_REFITTED_DONORS]]
+        offers += [(moved, donor) for plain, donor in promising for moved in _refitted(space, plain, donor)]
     candidate, donor = _cheapest(_by_estimate(offers, prior), donors)
+    candidate = _downhill(space, candidate, prior) if prior else candidate
     if _default_beats(space, candidate.plan.estimated_seconds / _DEFAULT_HANDICAP):
         return None
     return Adapted(candidate, donor.record)
@@ -168,13 +172,23 @@ def _refitted(space: Space, plain: Candidate, donor: _Donor) -> Iterator[Candida
                     yield moved
 
 
+def _downhill(space: Space, candidate: Candidate, prior: Prior) -> Candidate:
+    """Moves one knob at a time, while the prior promises a clear gain."""
+    for _ in range(_MOST_MOVES):
+        near = [candidate, *space.neighbours(candidate, _REACH)]
+        times = prior.seconds([each.plan for each in near])
+        if times.min() * _LEAST_GAIN >= times[0]:
+            break
+        candidate = near[times.argmin()]
+    return candidate
+
+
 def _by_estimate(offers: list[_Offer], prior: Prior | None) -> list[tuple[float, _Offer]]:
     """By the logarithm of a time, which the prior corrects, or else the donor's own."""
-    times = [math.log(candidate.plan.estimated_seconds) for candidate, _ in offers]
     if prior:
-        times = list(_PRIOR_WEIGHT * (times + prior.corrections([candidate.plan for candidate, _ in offers])))
+        times = [_PRIOR_WEIGHT * math.log(each) for each in prior.seconds([own.plan for own, _ in offers])]
     else:
-        times = [time + 0.3 * _correction(*offer) for time, offer in zip(times, offers, strict=True)]
+        times = [math.log(own.plan.estimated_seconds) + 0.3 * _correction(own, donor) for own, donor in offers]
     costs = (time + 0.05 * (offer[1].distance + _changes(*offer)) for time, offer in zip(times, offers, strict=True))
     return sorted(zip(costs, offers, strict=True), key=lambda each: each[0])
 

@@ -46,6 +46,9 @@ class Prior:
     def knows(self, plan: Plan) -> bool:
         return family_of(plan) in self._families
 
+    def seconds(self, plans: Sequence[Plan]) -> NDArray[np.float64]:
+        return np.array([plan.estimated_seconds for plan in plans]) * np.exp(self.corrections(plans))
+
     def corrections(self, plans: Sequence[Plan]) -> NDArray[np.float64]:
         """The logarithm of each one's time over its estimate. For those that it does not know, the mean."""
         known = [at for at, plan in enumerate(plans) if self.knows(plan)]

@@ -178,13 +178,13 @@ class Space:
             parent.schedule, lambda name, opts: nearest(name, opts) if name in config else rng.choice(opts)
         )
 
-    def neighbours(self, parent: Candidate) -> list[Candidate]:
-        """The legal configs that differ in one knob, by up to three places, and in those that depend on it."""
+    def neighbours(self, parent: Candidate, reach: int = 3) -> list[Candidate]:
+        """The legal configs that differ in one knob, by up to `reach` places, and in those that depend on it."""
         moves = (
             {**parent.knobs, name: value}
             for name, options in parent.options.items()
             for position, value in enumerate(options)
-            if 0 < abs(position - options.index(parent.knobs[name])) <= 3
+            if 0 < abs(position - options.index(parent.knobs[name])) <= reach
         )
         found: list[Candidate | None] = []
         for config in moves:

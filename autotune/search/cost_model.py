@@ -49,8 +49,7 @@ class CostModel:
         self.unseen += 1
 
     def _estimates(self, plans: Sequence[Plan]) -> NDArray[np.float64]:
-        estimates = np.array([plan.estimated_seconds for plan in plans])
-        return estimates * np.exp(self._prior.corrections(plans)) if self._prior else estimates
+        return self._prior.seconds(plans) if self._prior else np.array([plan.estimated_seconds for plan in plans])
 
     def fit(self) -> None:
         """Safe on another thread: `predict` keeps the last model until this one is whole."""

@@ -23,6 +23,8 @@ from autotune.schedule.space import Space
 from autotune.spec.device import DeviceInfo
 from autotune.spec.sizes import variables
 
+_STEP_SECONDS = 0.5e-6  # that a kernel takes longer between others than alone, where its calls overlap each other
+
 
 class Variant(NamedTuple):
     """A network with some fusions left apart. It has a task for each step."""
@@ -55,7 +57,8 @@ def best_apart(variant: Callable[[Set[Match]], Variant], device: DeviceInfo) -> 
         ours, theirs = ([*each.needed, *each.others] for each in (new, old))
         if lacking(*ours) != lacking(*theirs):
             return lacking(*new.needed) < lacking(*old.needed)
-        return sum(seconds(task) or 0 for task in ours) < sum(seconds(task) or 0 for task in theirs)
+        saved = sum(seconds(task) or 0 for task in theirs) - sum(seconds(task) or 0 for task in ours)
+        return saved > (len(ours) - len(theirs)) * _STEP_SECONDS
 
     def time_without(match: Match) -> float:
         own = variant(frozenset([match]))

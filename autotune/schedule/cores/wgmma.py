@@ -168,6 +168,13 @@ def _may_have_patches(problem: Contraction, layout: str) -> bool:
     return bool(patches_of(problem)) if layout == "direct" else len(problem.a.k_axes) > 1 and layout != "im2col"
 
 
+def _swizzles(problem: Contraction) -> tuple[int, ...]:
+    """Also a narrower box, where the widest would be filled up with a sixth of zeros or more."""
+    nbytes = highest(problem.channels) * problem.a.size
+    narrow = [n for n in (64, 32) if nbytes > 128 and 6 * round_up(nbytes, n) <= 5 * round_up(nbytes, 128)]
+    return 128, *narrow[:1]
+
+
 def suggest(setting: Setting) -> Iterator[Config]:
     tiles = (
         (64, 32),
@@ -182,12 +189,13 @@ def suggest(setting: Setting) -> Iterator[Config]:
         (128, 256),
         (256, 64),
     )
-    for (tile_m, tile_n), layout in itertools.product(tiles, common.k_layouts(setting.problem)):
-        boxes = 2 if tile_m + tile_n <= 128 else 1
-        base: Config = {"tile_m": tile_m, "tile_n": tile_n, "swizzle": 128, "boxes": boxes, "depth_layout": layout}
+    ways = itertools.product(tiles, common.k_layouts(setting.problem), _swizzles(setting.problem))
+    for (tile_m, tile_n), layout, swizzle in ways:
+        boxes = (2 if tile_m + tile_n <= 128 else 1) * 128 // swizzle
+        base: Config = {"tile_m": tile_m, "tile_n": tile_n, "swizzle": swizzle, "boxes": boxes, "depth_layout": layout}
         base = {**base, "group_rows": 128 if tile_n <= 64 else 64, "band": 8, "prefetch": 2, "overlap": "start"}
         base = {**base, "spread_rows": True}
-        stage_kib = boxes * (min(tile_m, highest(setting.problem.m)) + tile_n) / 8
+        stage_kib = boxes * swizzle * (min(tile_m, highest(setting.problem.m)) + tile_n) / 1024
         for multicast in ("none", "a", "b"):
             for kib in (80, 200):  # room for two blocks on a compute unit, or one
                 yield {**base, "multicast": multicast, "stages": int(kib / stage_kib)}
@@ -195,7 +203,7 @@ def suggest(setting: Setting) -> Iterator[Config]:
         yield from ({**base, "split_k": split, "stages": int(200 / stage_kib)} for split in (2, 4, 8))
         if _may_have_patches(setting.problem, layout):
             patched = {**base, "patches": True, "boxes": 3, "prefetch": 0}
-            yield from ({**patched, "stages": int(kib * 8 / 3 / tile_n)} for kib in (56, 144))
+            yield from ({**patched, "stages": int(kib * 1024 / swizzle / 3 / tile_n)} for kib in (56, 144))
             yield {**patched, "persistent": True, "stages": 4}
             yield {**patched, "persistent": True, "stages": 4, "keep_weights": True}
 

@@ -32,12 +32,12 @@ class Epilogue:
         row_point: Callable[[Index, Sequence[Axis]], Point] = spread,
         uniform: Known | None = None,
     ) -> None:
-        """A block with several tiles may find its `uniform` values once."""
+        """A core may have found the `uniform` values earlier, and others that serve all of a thread's elements."""
         self._b, self._problem, self._row_point = b, problem, row_point
         # An axis that the product lacks counts the splits, or has one element.
         self._site = {a: tile.split if a.extent > 1 else as_index(0) for each in problem.outputs for a in each.axes}
         self._site |= spread(tile.batch, problem.a.batch_axes)
-        self._uniform = uniform or uniform_values(b, problem)
+        self.uniform = uniform or uniform_values(b, problem)
 
     def point(self, row: Index, column: Index, lanes: int = 1) -> Point:
         rows, columns = self._problem.a.axes, self._problem.column_axes
@@ -89,7 +89,7 @@ class Epilogue:
         """Returns the first output, and writes the others."""
         problem, lanes = self._problem, accumulators.type.lanes // self._problem.fold
         sums = ir.cast(accumulators, problem.accumulator)
-        given = {problem.sum: sums, **self._uniform, **self._fetched(row, column), **known}
+        given = {problem.sum: sums, **self.uniform, **self._fetched(row, column), **known}
         for half, node in enumerate(problem.pair):
             given[node] = ir.join([ir.lane(sums, 2 * i + half) for i in range(lanes)])
         is_coarse = all(each.dtype in ("float16", "bfloat16") for each in problem.outputs)
@@ -102,7 +102,7 @@ class Epilogue:
     def _write(self, output: Tensor, row: Index, column: Index, value: ir.Value) -> None:
         lanes, problem = value.type.lanes, self._problem
         with self._b.when(self._owns(row)):
-            lowering = Lowering(self._b, lanes)
+            lowering = Lowering(self._b, lanes, given=self.uniform)
             for place in problem.targets[problem.outputs.index(output)] if problem.targets else [output[output.axes]]:
                 lowering.write(place, self.point(row, column, lanes), value)
 

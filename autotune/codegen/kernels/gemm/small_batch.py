@@ -16,7 +16,7 @@ from autotune.codegen.tiles.block_reduce import BlockReduction, across_lanes, sh
 from autotune.codegen.tiles.codes import RUN_WORDS, Coded, per_word
 from autotune.codegen.tiles.operand import Operand
 from autotune.codegen.tiles.scheduler import Tile, TileOrder
-from autotune.language.expr import Access, Expr, Tensor, operands
+from autotune.language.expr import Access, Expr, Tensor, accesses, operands
 from autotune.spec.device import DeviceInfo
 from autotune.spec.index import Index, below, minimum
 from autotune.spec.integers import ceil_div
@@ -132,6 +132,7 @@ class SmallBatch:
         if isinstance(p.b, Coded) and device.kind == "cuda":
             self._prefetch_epilogue(b, tile)
         b.await_inputs()
+        held = self._held(b, tile) if device.kind == "cuda" else {}
         whole = self._steps if self.splits > 1 else p.k // stride  # unsplit, only a last step needs checks
         if whole:
             with summing_loop(b, "step", whole, self.unroll, accumulators, terms) as step:
@@ -139,7 +140,7 @@ class SmallBatch:
         if whole != self._steps:
             self._step(b, tile, team, first + whole * stride, accumulators)
         b.release_next_kernel("end")
-        self._combine(b, tile, team, member, accumulators)
+        self._combine(b, tile, team, member, accumulators, held)
         return b
 
     def _place(self, b: Builder) -> tuple[Index, Index]:
@@ -215,9 +216,23 @@ class SmallBatch:
             reduction.offer(slot, member, across_lanes("add", accumulators[i]))
         return reduction
 
-    def _combine(self, b: Builder, tile: Tile, team: Index, member: Index, accumulators: ir.Memory) -> None:
+    def _held(self, b: Builder, tile: Tile) -> Known:
+        """What the epilogue reads for a thread's one output. The main loop hides the wait for it."""
+        p, width = self.problem, self.columns * self.teams // self.problem.fold
+        if self.rows * width > b.function.threads:
+            return {}
+        indices = (index for own in p.targets for place in own for index in place.data_indices)
+        reads = dict.fromkeys([*p.epilogue_reads, *(read for index in indices for read in accesses(index))])
+        epilogue, is_used = Epilogue(b, p, tile), below(b.thread, self.rows * width)
+        point = epilogue.point(tile.row * self.rows + b.thread // width, tile.column * width + b.thread % width)
+        own = {read: Lowering(b).read(read, point, guard=is_used) for read in reads if read not in epilogue.uniform}
+        return {**epilogue.uniform, **{read: ir.cast(value, read.dtype.accumulator) for read, value in own.items()}}
+
+    def _combine(
+        self, b: Builder, tile: Tile, team: Index, member: Index, accumulators: ir.Memory, held: Known
+    ) -> None:
         p, own, width = self.problem, self._width, self.columns * self.teams
-        epilogue, pitch = Epilogue(b, p, tile), own * self.teams
+        epilogue, pitch = Epilogue(b, p, tile, uniform=held), own * self.teams
         reduction = self._reduced(b, team, member, accumulators)
         reduction.meet()
         for slot in b.in_turns("slot", self.rows * width // p.fold):

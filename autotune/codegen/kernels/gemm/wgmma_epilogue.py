@@ -111,7 +111,7 @@ class GroupEpilogue(Epilogue):
             warps.sync(group)  # the last tile's values may still be in use
         for turn, column in self._own_columns() if self._held else ():
             with b.when(below(column, staging.width)):
-                lowering = Lowering(b, given={**self._uniform, **{read: own[turn] for read, own in self._held.items()}})
+                lowering = Lowering(b, given={**self.uniform, **{read: own[turn] for read, own in self._held.items()}})
                 for term, columns in staging.columns.items():
                     [value] = lowering.values(term, [self.point(self._row, self._column + column)])
                     b.assign(columns[group * s.tile_n + column], value)

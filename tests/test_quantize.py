@@ -56,6 +56,14 @@ def test_a_fixed_scale_rounds_to_even_saturates_and_is_returned():
         assert returned is given
 
 
+@pytest.mark.skipif(not COMPILER, reason="g++ is not installed")
+@pytest.mark.parametrize("keys", ["", ",zero=true"])
+def test_cuda_divides_exactly_before_it_rounds(keys):
+    """By an approximate division, ONNX's own example of -2.5 at a scale of 5 / 255 gets the wrong code."""
+    default = space_of(f"quantize:m=4,k=64,dtype=int8,scale=fixed{keys}", H100).default
+    assert "div.rn.f32" in default.plan.program().run[0].source and emulated_failures([default]) == []
+
+
 def test_new_numbers_of_rows_share_a_range(monkeypatch):
     for m in range(1, 5):
         ops.quantize(normal(m, 8), target=CPU)

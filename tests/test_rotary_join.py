@@ -147,6 +147,8 @@ def test_a_compiled_decoder_joins_them_where_the_logs_call_for_it(tmp_path, styl
     rivals = {task for each in apart.counts.rivals for task in each()}
     wholes = {task for task in rivals if task.values.get("rotary")}
     assert not any(task.values.get("rotary") for task in apart) and len(wholes) == is_joined
+    if style == "gives the new keys":  # as for a prompt: their write does not wait for their rotation
+        assert max(len(task.definition.outputs) for task in apart) == 4
     if is_joined:
         seconds = dict.fromkeys([*apart, *rivals], 1.0) | dict.fromkeys(wholes, 0.5)
         with autotune.apply_best(logged(seconds, tmp_path / "both.log")):

@@ -107,13 +107,18 @@ def _is_product(expr: Expr) -> TypeGuard[Call]:
 
 
 @lru_cache(maxsize=256)
+def _exactly(steps: Expr) -> Expr:
+    """CUDA's usual division may miss by two units in the last place, which moves a value at a tie to the next code."""
+    return call("quotient", *steps.args) if isinstance(steps, Call) and steps.op == "div" else steps
+
+
 def _rounded_by_adding(value: Expr) -> Expr:
     """Quicker than a GPU's rounding, and as good for what then saturates in a byte."""
     match value:
         case Call("round", (inner,)):
-            return inner + _ROUNDER - _ROUNDER
+            return _exactly(inner) + _ROUNDER - _ROUNDER
         case Call("add", (Call("round", (inner,)), zero)) if zero.dtype in ("int8", "uint8"):
-            return inner + _ROUNDER + (zero - _ROUNDER)
+            return _exactly(inner) + _ROUNDER + (zero - _ROUNDER)
     return value
 
 
@@ -212,7 +217,8 @@ class Lowering:
         elif expr.op in (*COMPARISONS, "bits"):
             dtype = common_type(args)
         columns = [self.values(arg, points, dtype) for arg in args]
-        return [_operation(expr.op, *values) for values in zip(*columns, strict=True)]
+        op = "div" if expr.op == "quotient" and self._b.device.kind != "cuda" else expr.op
+        return [_operation(op, *values) for values in zip(*columns, strict=True)]
 
     def _count(self, index: Index, dtype: str) -> Value:
         lane = _lane(self._lanes)

@@ -13,7 +13,7 @@ from autotune.language.definition import Definition, tolerance_of
 from autotune.language.expr import Axis, Expr, Reduce, Tensor, call, compute, tensor
 from autotune.operators import keys
 from autotune.operators.keys import Key, Operator, Values
-from autotune.operators.quantization import EIGHT_BITS, FLOAT8, LIMITS, code_of
+from autotune.operators.quantization import EIGHT_BITS, FLOAT8, LIMITS, code_of, nearest_code
 from autotune.spec.dtypes import parse_type
 
 EPS = 1e-5
@@ -79,8 +79,10 @@ def _define(values: Values) -> Definition:
     scales = _of_rows("scales", inputs["x"], "maximum", lambda *at: abs(value(*at)), scale_for)
 
     def code(row: Axis, column: Axis) -> Expr:
-        scale = inputs["scale"][0] if "scale" in inputs else scales[row]
-        return code_of(value(row, column), dtype, scale, inputs["zero"][0] if "zero" in inputs else 0)
+        zero = inputs["zero"][0] if "zero" in inputs else 0
+        if "scale" in inputs:
+            return code_of(value(row, column), dtype, inputs["scale"][0], zero)
+        return nearest_code(value(row, column) * (1 / scales[row]), dtype, zero)  # its own scale needs no exact ties
 
     codes = compute("out", shape, dtype, code)
     return Definition(

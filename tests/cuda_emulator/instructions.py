@@ -91,6 +91,9 @@ for _pattern, _plain in {
     r"prmt\.b32": lambda d, a, b, c: f"{d} = ptx::prmt({a}, {b}, {c});",
     r"(max|min)\.NaN\.f32": lambda op, d, a, b: f"{d} = ptx::extremum({int(op == 'max')}, {a}, {b});",
     r"rcp\.approx\.ftz\.f32": _float_function("1 / "),
+    r"div\.rn\.f32": lambda d, a, b: (
+        f"{d} = ptx::encode(ptx::f32, ptx::decode(ptx::f32, {a}) / ptx::decode(ptx::f32, {b}));"
+    ),
     r"ex2\.approx\.ftz\.f32": _float_function("__builtin_exp2"),
     r"fma\.rn\.(b?f16)x2": lambda t, d, a, b, c: f"{d} = ptx::fma_pairs(ptx::{t}, {a}, {b}, {c});",
     r"mul(?:\.rn)?\.(b?f16)x2": lambda t, d, a, b: f"{d} = ptx::fma_pairs(ptx::{t}, {a}, {b}, {_SIGNS});",

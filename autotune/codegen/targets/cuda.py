@@ -10,6 +10,7 @@ _WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned"}
 _LIBRARY = ("tanh", "erf", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "pow", "fmod")
 _FUNCTIONS = {"abs": "fabsf", "round": "rintf"} | {op: f"{op}f" for op in _LIBRARY}
 _INTRINSICS = {"nearest_tf32": ptx.NEAREST_TF32, "reciprocal": ptx.RECIPROCAL, "exp": ptx.EXP, "exp2": ptx.EXP2}
+_INTRINSICS |= {"quotient": ptx.QUOTIENT}
 
 
 def _lanes_per_word(type: Type) -> int:

@@ -137,6 +137,12 @@ NEAREST_TF32 = function(
 RECIPROCAL = function(
     "reciprocal", "float a", 'float r; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(a)); return r;', returns="float"
 )
+QUOTIENT = function(
+    "quotient",
+    "float a, float b",
+    'float r; asm("div.rn.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r;',
+    returns="float",
+)
 EXP2 = function(
     "power_of_two",
     "float a",

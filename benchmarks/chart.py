@@ -34,7 +34,7 @@ def on_the_cpu(page: str) -> Ratios:
 def panels() -> dict[str, Ratios]:
     page = (DOCS / "performance.md").read_text()
     return {
-        "H200, 16-bit: against torch.compile with frozen weights": on_the_gpu(page),
+        "H200, 16-bit: against torch.compile, frozen or with max-autotune": on_the_gpu(page),
         "Two Xeon cores, float32, batch 1: against ONNX Runtime": on_the_cpu(page),
     }
 

@@ -59,6 +59,7 @@ def test_a_network_holds_it_back_where_the_kernel_ahead_may_write_them():
     layers = [Step("layer", (0, w), (result,)) for w, result in ((1, 3), (1, 4), (2, 5), (5, 6), (6, 7))]
     linked = link(Steps([0, 1], [6, 7], {2: None}, layers), {"layer": program})
     assert [launch.dependent for launch in linked.run] == [False, True, True, False, False]
+    assert [launch.buffers for launch in fenced(linked).prepare] == [("constant0",)]  # all that `prepare` is given
 
 
 def test_an_export_ends_its_preparation_with_a_fence():

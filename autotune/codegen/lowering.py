@@ -106,12 +106,12 @@ def _is_product(expr: Expr) -> TypeGuard[Call]:
     return isinstance(expr, Call) and expr.op == "mul"
 
 
-@lru_cache(maxsize=256)
 def _exactly(steps: Expr) -> Expr:
     """CUDA's usual division may miss by two units in the last place, which moves a value at a tie to the next code."""
     return call("quotient", *steps.args) if isinstance(steps, Call) and steps.op == "div" else steps
 
 
+@lru_cache(maxsize=256)
 def _rounded_by_adding(value: Expr) -> Expr:
     """Quicker than a GPU's rounding, and as good for what then saturates in a byte."""
     match value:

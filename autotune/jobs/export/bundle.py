@@ -121,7 +121,8 @@ def _spelled(schedule: str, knobs: Mapping[str, object]) -> str:
 
 def fenced(program: Program) -> Program:
     """A caller may start `run` straight after `prepare`. An empty kernel then holds back one that preloads weights."""
-    preloaded = [launch.buffers[at] for launch in program.run for at in launch.preloaded]
+    weights = {each.name for each in program.with_role("constant", "packed")}
+    preloaded = [name for launch in program.run for at in launch.preloaded if (name := launch.buffers[at]) in weights]
     if not preloaded:
         return program
     fence = Launch("fence", 'extern "C" __global__ void fence(const void*) {}\n', (preloaded[0],), (1,), (1,))

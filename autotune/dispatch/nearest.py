@@ -173,8 +173,8 @@ def _refitted(space: Space, plain: Candidate, donor: _Donor) -> Iterator[Candida
 
 
 def _downhill(space: Space, candidate: Candidate, prior: Prior) -> Candidate:
-    """Moves one knob at a time, while the prior promises a clear gain."""
-    for _ in range(_MOST_MOVES):
+    """Moves one knob at a time, while the prior promises a clear gain. A move takes as long for each stage."""
+    for _ in range(_MOST_MOVES // len(candidate.plan.stages)):
         near = [candidate, *space.neighbours(candidate, _REACH)]
         times = prior.seconds([each.plan for each in near])
         if times.min() * _LEAST_GAIN >= times[0]:

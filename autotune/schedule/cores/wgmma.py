@@ -171,7 +171,8 @@ def _may_have_patches(problem: Contraction, layout: str) -> bool:
 def _swizzles(problem: Contraction) -> tuple[int, ...]:
     """Also a narrower box, where the widest would be filled up with a sixth of zeros or more."""
     nbytes = highest(problem.channels) * problem.a.size
-    narrow = [n for n in (64, 32) if nbytes > 128 and 6 * round_up(nbytes, n) <= 5 * round_up(nbytes, 128)]
+    is_direct = nbytes > 128 and problem.a.run * problem.a.size >= 16  # a copy has other lengths
+    narrow = [n for n in (64, 32) if is_direct and 6 * round_up(nbytes, n) <= 5 * round_up(nbytes, 128)]
     return 128, *narrow[:1]
 
 

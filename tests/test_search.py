@@ -28,7 +28,7 @@ from autotune.schedule.space import Candidate
 from autotune.search.acquisition import by_acquisition
 from autotune.search.cost_model import CostModel
 from autotune.search.interrupts import interrupted_by_sigterm
-from autotune.search.options import Options
+from autotune.search.options import Budget, Options
 from autotune.search.session import Session
 from autotune.search.tune import PartlyTunedError
 from autotune.spec.errors import DeviceMemoryError
@@ -487,3 +487,37 @@ def test_large_clusters_leave_compute_units_idle():
         ]
 
     assert waves(30 * 128) == 1 < waves(33 * 128)
+
+
+RANGE = "dense:m=1..64,n=64,k=32"
+
+
+def test_every_range_gets_a_trial_and_then_the_costliest_the_first_and_largest_share(log, monkeypatch):
+    parts, share = [], Budget.share
+
+    def spent_at_once(budget, part):
+        parts.append(part)
+        return share(budget, 0)
+
+    monkeypatch.setattr(Budget, "share", spent_at_once)
+    session = Session(Simulated(lambda _: 1e-5), LogWriter(log), Options(96, tuner="random", time_budget=1000))
+    results = session.run({Task.parse(RANGE): 1, Task.parse(RANGE.replace("n=64", "n=128")): 3})
+    assert [(each.trials, each.error) for each in results] == [(1, None), (1, None)]
+    assert parts[-2:] == pytest.approx([(1 / 2 + 3 / 4) / 2, 1])
+
+
+def test_a_round_that_outlasts_its_share_takes_no_turn_in_the_next(log, monkeypatch):
+    shares, share = [], Budget.share
+
+    def noted(budget, part):
+        shares.append(share(budget, part))
+        return shares[-1]
+
+    def report(search):
+        if search.trials:  # in place of a clock
+            shares[0].seconds = shares[0].for_trials = 0
+
+    monkeypatch.setattr(Budget, "share", noted)
+    session = Session(Simulated(), LogWriter(log), Options(20, tuner="random", time_budget=1000), report)
+    fixed, ranged = session.run({Task.parse(DENSE): 1, Task.parse(RANGE): 1})
+    assert (fixed.trials, ranged.trials) == (1, 20)

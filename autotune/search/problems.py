@@ -60,7 +60,7 @@ class RangeProblems:
     def at(self, point: Task) -> Problem:
         definition, whole = point.timed.definition, self._task
         is_sliced = whole.op in PRODUCTS and list(whole.ranges) == list(whole.values)[:1]
-        is_sliced = is_sliced and len(definition.outputs) == 1
+        is_sliced = is_sliced and len(definition.outputs) == 1 and point.whole == whole
         if not is_sliced or definition.minds_ties or definition.output.size <= _FEW:
             return random_problem(definition, self._seed)
         with self._lock:

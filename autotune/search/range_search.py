@@ -49,7 +49,7 @@ class RangeSearch:
         self._rounds: Counter[TaskSearch] = Counter()
         self._checked: set[object] = set()
         self._unchecked: dict[object, str] = {}
-        self._limit = shared.options.trials + self._trials * shared.options.trials_are_new
+        self._limit = shared.options.trials + sum(search.uncounted for search in self._searches)
 
     @property
     def _trials(self) -> int:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from autotune.dispatch.choice import fallback, from_ranges
+from autotune.dispatch.points import highest_point
 from autotune.dispatch.records import from_logs
 from autotune.dispatch.scope import logs_in_force
 from autotune.logs.best import LogIndex
@@ -71,15 +72,14 @@ class Session:
         journal = self._journal = Journal(self._log, earlier, self.learner, self._report)
         # A task is set up only when its turn comes: that would take thousands of them longer than most budgets.
         waiting = sorted((self._first_priority(task), at, task) for at, task in enumerate(tasks) if not task.ranges)
-        ranges, results = [task for task in tasks if task.ranges], {}
+        ranges = [task for task in tasks if task.ranges]
         if TUNERS[self._options.tuner].uses_model:
             logs = LogIndex([*read_logs(self._options.warm_start), *journal.earlier])
             self.learner.warm_start(logs, [*(task for *_, task in waiting), *ranges], self._log.path, self.budget)
         with closing(journal.peers):
             try:
                 self._loop(waiting, budget.share(len(waiting) / len(tasks)) if ranges else budget)
-                for done, task in enumerate(ranges):
-                    results[task] = self._tune_range(task, budget.share(1 / (len(ranges) - done)))
+                results = self._tune_ranges(ranges, budget)
                 if (rivals or networks) and any(search.rounds for search in journal.searches.values()):
                     last = LastRound(self._shared(self.budget), partial(self.search_of, starts=False))
                     last.run(networks, [task for task in tasks if not task.ranges], rivals)
@@ -97,15 +97,36 @@ class Session:
             for task in tasks
         ]
 
-    def _tune_range(self, task: Task, budget: Budget) -> TuneResult:
-        def tune_points(limits: Mapping[Task, int]) -> None:
-            for point, limit in limits.items():
-                self.search_of(point).limit = limit
-            self._loop([(-math.inf, place, point) for place, point in enumerate(limits)], budget)
+    def _tune_ranges(self, ranges: list[Task], budget: Budget) -> dict[Task, TuneResult]:
+        """Under a time budget, each first gets the one trial that lets it serve. Then the costliest come first.
 
+        Half of the time is shared equally, and half by cost.
+        """
+        costs, results = dict.fromkeys(ranges, 0.0), {}
+        for task in ranges if self._options.time_budget and len(ranges) > 1 else ():
+            if budget.is_late:
+                break
+            self._range_problems = RangeProblems(task, self._options.seed)
+            top = self.search_of(task.pointed(highest_point(task)), starts=False)
+            if not top.trials and self._options.trials:
+                self._tune_points({top.space.task: 1}, budget)
+            costs[task] = self._counts[task] * top.best_seconds if top.seconds else 0
+        total = sum(costs.values()) or 1
+        weights = {task: 1 / len(costs) + cost / total for task, cost in costs.items()}
+        for task in sorted(costs, key=lambda each: -costs[each]):
+            results[task] = self._tune_range(task, budget.share(weights[task] / sum(weights.values())))
+            del weights[task]
+        return results
+
+    def _tune_points(self, limits: Mapping[Task, int], budget: Budget) -> None:
+        for point, limit in limits.items():
+            self.search_of(point).limit = limit
+        self._loop([(-math.inf, place, point) for place, point in enumerate(limits)], budget)
+
+    def _tune_range(self, task: Task, budget: Budget) -> TuneResult:
         self._range_problems = RangeProblems(task, self._options.seed)
-        shared = self._shared(budget)
-        return RangeSearch(task, shared, partial(self.search_of, starts=False), tune_points).run()
+        search_of, tune_points = partial(self.search_of, starts=False), partial(self._tune_points, budget=budget)
+        return RangeSearch(task, self._shared(budget), search_of, tune_points).run()
 
     def _shared(self, budget: Budget) -> Shared:
         given = (self._journal, self.learner, self._problem, self._programs, self._review)
@@ -114,6 +135,7 @@ class Session:
     def _loop(self, waiting: list[tuple[float, int, Task]], budget: Budget) -> None:
         measurer, options, rounds, shared = self._measurer, self._options, self._rounds, self._shared(budget)
         journal, places = self._journal, itertools.count(len(waiting))
+        own = {task for *_, task in waiting}  # a round that outlasted an earlier budget only comes to its end here
         at_once = 1 if measurer.shares_host else _MOST_TASKS_AT_ONCE
         takes_turns = options.time_budget and len(waiting) > at_once
         if takes_turns and not measurer.shares_host:
@@ -130,7 +152,8 @@ class Session:
                 if not each.futures:
                     rounds.remove(each)
                     priority = -each.search.promise if options.time_budget else 0
-                    heapq.heappush(waiting, (priority, next(places), each.search.space.task))
+                    if (task := each.search.space.task) in own:
+                        heapq.heappush(waiting, (priority, next(places), task))
             left = (budget.seconds if budget.is_late else budget.for_trials) - budget.spent
             wait([future for each in rounds for future in each.futures], min(60, max(0, left)), FIRST_COMPLETED)
             for each in rounds:

@@ -25,6 +25,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from multiprocessing.pool import Pool
 from pathlib import Path
 
@@ -42,7 +43,7 @@ from autotune.schedule.space import Candidate, Space
 from autotune.search.problems import random_problem
 from autotune.spec.device import DeviceInfo
 from autotune.spec.durations import parse_seconds
-from autotune.spec.errors import AutotuneError, CompileError
+from autotune.spec.errors import AutotuneError, CompileError, DeviceError, missing_extra
 from autotune.spec.program import Program
 
 CARDS = {
@@ -251,12 +252,16 @@ def main() -> int:
         if options.target not in CARDS or not shutil.which("g++"):
             parser.error(f"--emulate needs g++, and one of {', '.join(CARDS)}")
         sys.path.append(str(_TESTS))  # the processes that make cases inherit it
+    elif options.target in CARDS and not find_spec("cuda"):
+        parser.error(str(missing_extra("NVRTC", "nvrtc")))
     for ending in (signal.SIGTERM, signal.SIGALRM):
         signal.signal(ending, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_REAL, parse_seconds("time budget", options.time_budget))
     try:
         with suppress(KeyboardInterrupt):
             sweep(options, tally)
+    except DeviceError as error:
+        parser.error(str(error))
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         tally.print(time.monotonic() - start)

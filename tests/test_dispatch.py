@@ -151,6 +151,15 @@ def test_one_warning_for_each_untuned_workload():
     assert {each.filename for each in caught} == {__file__}
 
 
+def test_the_command_in_a_warning_tunes_into_the_innermost_log_file(tmp_path):
+    (outer := tmp_path / "outer.log").touch()
+    (inner := tmp_path / "my own.log").touch()
+    folder, refused = autotune.apply_best(tmp_path, strict=True), pytest.raises(autotune.NotTunedError)
+    with autotune.apply_best(outer), autotune.apply_best(inner), folder, refused as error:
+        ops.dense(normal(1, 4), normal(2, 4), target=CPU)
+    assert str(error.value).endswith(f" --target opencl:cpu '--log={inner}'")
+
+
 def test_many_shapes_are_summed_up_and_forgotten(monkeypatch):
     monkeypatch.setattr(Plan, "program", lambda plan: None)  # choosing is the point, not compiling
     monkeypatch.setattr(families, "executor_for", lambda device, program: SimpleNamespace(run=lambda *_: None))

@@ -8,7 +8,7 @@ from autotune.dispatch.cover import Cover, fewest, logged_cover, logged_ranges
 from autotune.dispatch.nearest import nearest, twins_of
 from autotune.dispatch.points import anchors
 from autotune.dispatch.records import from_logs
-from autotune.dispatch.scope import logs_for_calls, scopes
+from autotune.dispatch.scope import log_option, logs_for_calls, scopes
 from autotune.dispatch.untuned import untuned
 from autotune.logs.best import LogIndex
 from autotune.logs.hub import shipped_logs
@@ -125,8 +125,8 @@ def _choice(task: Task, candidate: Candidate, origin: Origin, donor: str | None 
 
 
 def _remedy(task: Task, target: str) -> str:
-    imports = " --import YOUR_FILE.py" if task.digest else ""
-    return f"To tune it: autotune tune {shlex.quote(str(task))} --target {target}{imports}"
+    imports = ["--import", "YOUR_FILE.py"] if task.digest else []
+    return f"To tune it: autotune tune {shlex.join([str(task), '--target', target, *imports, *log_option()])}"
 
 
 def _refuse_if_strict(task: Task, device: DeviceInfo, target: str) -> None:

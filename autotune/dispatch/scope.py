@@ -24,6 +24,7 @@ class Scope:
     strict: bool = False
     collectors: tuple["Collected", ...] = ()
     is_whole: bool = False  # the process's own logs do not follow
+    file: str | None = None  # the innermost log that is no folder
 
 
 _context = ContextVar("autotune_logs", default=Scope())  # noqa: B039 - it is immutable
@@ -36,9 +37,22 @@ def scopes() -> Scopes:
     return _context.get(), _process
 
 
+def log_option() -> list[str]:
+    """For a tuning command whose results the logs in force would have."""
+    file = next(filter(None, (scope.file for scope in scopes())), None)
+    return [f"--log={file}"] if file else []
+
+
+def _paths(logs: tuple[PathLike, ...]) -> list[PathLike]:
+    return [path for log in logs for path in (log if isinstance(log, list | tuple) else [log])]
+
+
 def _index(logs: tuple[PathLike, ...]) -> LogIndex:
-    paths = [path for log in logs for path in (log if isinstance(log, list | tuple) else [log])]
-    return LogIndex(read_logs(paths))
+    return LogIndex(read_logs(_paths(logs)))
+
+
+def _file(logs: tuple[PathLike, ...]) -> str | None:
+    return next((os.fspath(path) for path in _paths(logs) if os.path.isfile(path)), None)
 
 
 @contextmanager
@@ -50,7 +64,8 @@ def apply_best(*logs: PathLike, strict: bool = False) -> Iterator[None]:
     if not logs:
         raise LogError("apply_best needs at least one log")
     outer = _context.get()
-    with _entered(replace(outer, logs=(_index(logs), *outer.logs), strict=strict or outer.strict)):
+    inner = replace(outer, logs=(_index(logs), *outer.logs), strict=strict or outer.strict)
+    with _entered(replace(inner, file=_file(logs) or outer.file)):
         yield
 
 
@@ -114,14 +129,15 @@ def _entered(scope: Scope) -> Iterator[None]:
 def with_logs_of(earlier: Scopes) -> Iterator[None]:
     """For what was bound to the logs of another time, and still has kernels to choose."""
     context, process = earlier
-    with _entered(Scope((*context.logs, *process.logs), context.strict, _context.get().collectors, is_whole=True)):
+    logs, file = (*context.logs, *process.logs), context.file or process.file
+    with _entered(Scope(logs, context.strict, _context.get().collectors, is_whole=True, file=file)):
         yield
 
 
 def use_logs(*logs: PathLike) -> None:
     """Applies logs to the whole process, in place of those from any earlier call."""
     global _process
-    _process = Scope((_index(logs),))
+    _process = Scope((_index(logs),), file=_file(logs))
 
 
 @lru_cache(maxsize=1)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autotune.dispatch.choice import Choice, choose_program
-from autotune.dispatch.scope import Collected, collect, note_call, note_network, scopes
+from autotune.dispatch.scope import Collected, collect, log_option, note_call, note_network, scopes
 from autotune.execute.arguments import Port
 from autotune.execute.kernels import compile_in_parallel
 from autotune.execute.link import Step, Steps, link_with_origins
@@ -123,7 +123,7 @@ def _command(path: PathLike, reading: "ModelReading", shapes: Shapes | None, dty
     options = [word for shape in reading.shape_options(shapes or {}) for word in ("--shape", shape)]
     options += ["--dtype", str(dtype)] if dtype else []
     options += ["--import", "YOUR_FILE.py"] * _has_user_nodes(reading.graph)
-    return shlex.join(["autotune", "tune", os.fspath(path), *options, "--target", target])
+    return shlex.join(["autotune", "tune", os.fspath(path), *options, "--target", target, *log_option()])
 
 
 def _warn_if_untuned(choices: dict[Task, Choice], command: str | None) -> None:

@@ -35,7 +35,9 @@ def device_for(logs: list[Path], target: str | None, name: str | None) -> Device
     if len(models) == 1:
         return describe_logged(models[0])
     if models:
-        raise DeviceError(f"choose a device with --device and a part of: {'; '.join(sorted(map(_label, models)))}")
+        labels = "; ".join(sorted(map(_label, models)))
+        or_kind = ", or its kind with --target" * (len({model.kind for model in models}) > 1)
+        raise DeviceError(f"choose a device with --device and a part of: {labels}{or_kind}")
     if name:
         raise DeviceError(f"no log has a device whose name contains {name!r}")
     raise DeviceError(f"{reason}To export without the device, give --log with records of it, or --device")

@@ -94,7 +94,8 @@ def input_shapes(model: onnx.ModelProto, given: Mapping[str, Sequence[int | str]
             example = joined([1 if isinstance(length, str) else length for length in lengths] or (1, 3, 224, 224))
             raise WorkloadError(
                 f"the input {name} has a dynamic shape, {lengths or 'of unknown rank'}: "
-                f"fix it with --shape {name}={example}, or with shapes= in Python. A length may be a range, as in 1..32"
+                f"fix it with --shape {name}={example}, or with shapes= in Python or a jobs file. "
+                "A length may be a range, as in 1..32"
             )
         shapes.setdefault(name, tuple(length for length in lengths if not isinstance(length, str)))
     return {name: shapes[name] for name in declared}

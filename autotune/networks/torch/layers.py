@@ -144,15 +144,15 @@ class Layers:
         self._applied = scope.Scope()  # by the latest call inside apply_best
         self._kernels = lru_cache(maxsize=4)(self._choose)
 
-    def _choose(self, logs: Any, strict: bool, process: scope.Scope, is_collected: bool) -> Kernels:
+    def _choose(self, logs: Any, file: str | None, strict: bool, process: scope.Scope, is_collected: bool) -> Kernels:
         """What was chosen under collect() is kept apart, as it has not warned of being untuned."""
-        return Kernels(self._folds, self._target, (scope.Scope(logs, strict), process), is_collected)
+        return Kernels(self._folds, self._target, (scope.Scope(logs, strict, file=file), process), is_collected)
 
     def around(self, graph: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         """Calls the graph, whose layers then find their kernels and any frozen weights."""
         context, process = scope.scopes()
         applied = context if context.logs else self._applied
-        kernels = self._kernels(applied.logs, context.strict, process, bool(context.collectors))
+        kernels = self._kernels(applied.logs, applied.file, context.strict, process, bool(context.collectors))
         folded, arguments = self._frozen.of(arguments) if self._frozen else (self._live, arguments)
         token = running.set((kernels, folded, self._regions))
         try:

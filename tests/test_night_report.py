@@ -15,7 +15,7 @@ import pytest
 from helpers import space_of
 from scripted_nights import DEVICE, ScriptedDevice
 
-from autotune import AutotuneWarning
+from autotune import AutotuneWarning, __version__
 from autotune.cli import main
 from autotune.jobs.bench import row_of
 from autotune.jobs.nightly import archive, job, night, vendor
@@ -155,7 +155,7 @@ def test_the_page_opens_with_the_regression_its_driver_and_every_nights_numbers(
         "03-05 1 ms 1.50 wrong, replaced",
         "03-04 2 ms 1.50 busy [1] 03-03 1 ms 1.50 improved 03-02 2 ms 1.50 kept 03-01 2 ms 1.50 new",
         "2 workloads over 10 nights",
-        "[1] 2025-03-04: version 0.1.0 to 9.9",
+        f"[1] 2025-03-04: version {__version__} to 9.9",
         B,
         "Best kernels",
     ]

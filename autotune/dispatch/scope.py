@@ -64,8 +64,8 @@ def apply_best(*logs: PathLike, strict: bool = False) -> Iterator[None]:
     if not logs:
         raise LogError("apply_best needs at least one log")
     outer = _context.get()
-    inner = replace(outer, logs=(_index(logs), *outer.logs), strict=strict or outer.strict)
-    with _entered(replace(inner, file=_file(logs) or outer.file)):
+    applied, file = (_index(logs), *outer.logs), _file(logs) or outer.file
+    with _entered(replace(outer, logs=applied, strict=strict or outer.strict, file=file)):
         yield
 
 

@@ -164,9 +164,8 @@ def graph_timer(way: Callable[[Tensors], Any], sets: list[Tensors], calls: int) 
 def _copy_peers(task: Task, source: Any, sets: int, calls: int) -> Iterator[Peer]:
     shape, strides = view_of(task.values)
     lowest, _ = reach(shape, strides)
-    source = source.view(
-        {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[SIZES[task.dtype]]
-    )  # of words
+    element = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[SIZES[task.dtype]]
+    source = source.view(element)  # our kernel takes it as words
     flipped = [axis for axis, stride in enumerate(strides) if stride < 0]
     dense = torch.empty(math.prod(shape), dtype=source.dtype, device=source.device)
     copies = [

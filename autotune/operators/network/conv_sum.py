@@ -31,11 +31,8 @@ def _normalize(values: Values) -> None:
 
 def _define(values: Values) -> Definition:
     n, ci, co, dtype, (down, across) = (values[key] for key in ("n", "ci", "co", "dtype", "side_stride"))
-    epilogue, shape, side_ci = (
-        formula.parse(values["epilogue"]),
-        (n, *conv2d.output_size(values), co),
-        values["side"][2],
-    )
+    epilogue = formula.parse(values["epilogue"])
+    shape, side_ci = (n, *conv2d.output_size(values), co), values["side"][2]
     x, side = tensor("x", (n, values["h"], values["w"], ci), dtype), tensor("side", (n, *values["side"]), dtype)
     w, side_w = tensor("w", (co, *values["kernel"], ci), dtype, True), tensor("side_w", (co, side_ci), dtype, True)
     bias = tensor("bias", (co,), dtype) if B in epilogue.walk() else None

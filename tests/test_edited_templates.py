@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers import CPU, cpu_info, record_of
-from test_search import Simulated, run
+from simulated_search import Simulated, run
 
 import autotune
 from autotune.logs.compact import compact

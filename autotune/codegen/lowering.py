@@ -111,6 +111,14 @@ def _exactly(steps: Expr) -> Expr:
     return call("quotient", *steps.args) if isinstance(steps, Call) and steps.op == "div" else steps
 
 
+def _is_small(limit: Expr) -> bool:
+    """A byte's limit, less a zero point."""
+    match limit:
+        case Call("sub", (Const(-128 | 0 | 127 | 255), zero)):
+            return zero.dtype in ("int8", "uint8")
+    return False
+
+
 @lru_cache(maxsize=256)
 def _rounded_by_adding(value: Expr) -> Expr:
     """Quicker than a GPU's rounding, and as good for what then saturates in a byte."""
@@ -205,7 +213,7 @@ class Lowering:
                 if self._b.device.kind == "cuda":  # where any instruction takes an absolute value for nothing
                     return [ir.apply("abs", value) for value in self.values(x, points, dtype)]
             # A code that saturates as in a byte, but stays a float.
-            case "minimum", Call("maximum", (Call("add") as code, Const(-128 | 0) as low)), Const(127 | 255):
+            case "minimum", Call("maximum", (Call("round") as code, low)), _ if _is_small(low) and _is_small(args[1]):
                 args = call("maximum", _rounded_by_adding(code), low), args[1]
         if expr.op.startswith("as_"):
             args = (_rounded_by_adding(*args),) if expr.dtype in ("int8", "uint8") else args

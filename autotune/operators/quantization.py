@@ -250,7 +250,7 @@ def _rounded(value: Expr, dtype: str, scale: Expr, zero: Expr | int = 0) -> Expr
     steps, (low, high) = _in_steps(value, scale), LIMITS[dtype]
     if dtype == FLOAT8:
         return converted(steps, dtype) * scale
-    return (call("minimum", call("maximum", call("round", steps) + zero, low), high) - zero) * scale
+    return call("minimum", call("maximum", call("round", steps), low - zero), high - zero) * scale
 
 
 def code_of(value: Expr, dtype: str, scale: Expr, zero: Expr | int = 0) -> Expr:

@@ -20,6 +20,7 @@ class Fragment(NamedTuple):
     column: Index
     registers: tuple[ir.Load, ...]  # one vector, or a scalar for each column
     own_row: Index  # counted among the thread's
+    number: Index  # likewise
 
     @property
     def value(self) -> ir.Value:
@@ -67,7 +68,8 @@ class RegisterTile:
     def fragment(self, i: Index, j: Index) -> Fragment:
         (row, down), (column, across), lanes = self._locate(0, i), self._locate(1, j), self.memory.element.lanes
         first = (down + across) // lanes
-        return Fragment(row, column, tuple(self.memory[first + n] for n in range(self.values[-1].extent // lanes)), i)
+        registers = tuple(self.memory[first + n] for n in range(self.values[-1].extent // lanes))
+        return Fragment(row, column, registers, i, i * self.count(1) + j)
 
     def own_rows(self) -> Iterator[tuple[Index, Index]]:
         """Each with its number among them."""

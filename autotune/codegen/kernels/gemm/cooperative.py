@@ -21,6 +21,7 @@ from autotune.codegen.tiles.cooperative import CooperativePipeline
 from autotune.codegen.tiles.fma import FmaProduct
 from autotune.codegen.tiles.mma import MmaProduct
 from autotune.codegen.tiles.padded import Origin, PaddedLayout, PaddedTile
+from autotune.codegen.tiles.registers import RegisterTile
 from autotune.codegen.tiles.row_sums import ROW_SUM_REGISTERS, RowSums
 from autotune.codegen.tiles.scheduler import TileOrder
 from autotune.language.expr import Tensor
@@ -74,6 +75,10 @@ class Cooperative(ABC):
     @property
     def _steps(self) -> int:
         return ceil_div(self.problem.k, self.tile_k * self.splits)
+
+    @property
+    def traits(self) -> dict[str, int]:
+        return self.problem.traits
 
     def profile(self, device: DeviceInfo) -> Profile:
         p, order, steps, threads = self.problem, self._order, self._steps, self.threads
@@ -154,6 +159,8 @@ class Cooperative(ABC):
         b.release_next_kernel("end")
         known = sums.met() if sums else lambda _: {}
         epilogue, result = Epilogue(b, p, tile), product.result().moved(row, column)
-        epilogue.finish(result.by_rows, is_float32 and bool(p.epilogue_reads), known)
+        epilogue.finish(
+            result, RegisterTile.by_rows, accumulators.element.dtype != "float16" and bool(p.epilogue_reads), known
+        )
         epilogue.finish_rows(result, known)
         return b

@@ -52,23 +52,32 @@ class Epilogue:
 
     def finish(
         self,
-        fragments: Callable[[], Iterator[Fragment]],
-        in_place: bool,
+        result: RegisterTile,
+        order: Callable[[RegisterTile], Iterator[Fragment]],
+        loads_first: bool,
         known: Callable[[Fragment], Known] = lambda _: {},
     ) -> None:
-        """With results held `in_place` of the accumulators, all loads come before the first output's stores.
+        """With `loads_first`, the first output waits in registers until all of it is computed.
 
-        The compiler would not order them so itself, since the output may be the residual.
+        Otherwise each load waits for the store before it, since for all the compiler knows the two may overlap.
         """
-        problem = self._problem
-        if not in_place or problem.output.dtype not in FLOATS or problem.accumulator != "float32" or problem.pair:
-            for each in fragments():
+        b, problem, fold = self._b, self._problem, self._problem.fold
+        if not loads_first:
+            for each in order(result):
                 self.finish_one(each.row, each.column, each.value, known(each))
-            return
-        for each in fragments():
-            each.assign(self._b, ir.cast(self._compute(each.row, each.column, each.value, known(each)), "float32"))
-        for each in fragments():
-            self._store(each.row, each.column, each.value)
+        elif problem.output.dtype in FLOATS and problem.accumulator == "float32" and not problem.pair:
+            for each in order(result):
+                each.assign(b, ir.cast(self._compute(each.row, each.column, each.value, known(each)), "float32"))
+            for each in order(result):
+                self._store(each.row, each.column, each.value)
+        else:  # it does not fit the accumulators' place
+            element = ir.Type(problem.output.dtype, result.values[-1].extent // fold)
+            held = b.registers("finished", element, result.count(0) * result.count(1))
+            for each in order(result):
+                value = self._compute(each.row, each.column // fold, each.value, known(each))
+                b.assign(held[each.number], ir.cast(value, element.dtype))
+            for each in order(result):
+                self._store(each.row, each.column // fold, held[each.number])
 
     def finish_rows(self, result: RegisterTile, known: Callable[[Fragment], Known]) -> None:
         for i in self._b.unrolled("i", result.count(0)) if self._problem.row_outputs else ():

@@ -135,7 +135,7 @@ class GroupEpilogue(Epilogue):
             return held | sums(fragment)
 
         result = result.moved(self._row, self._column * s.problem.fold)
-        self.finish(result.by_columns, s.output.body is not s.problem.sum, known)
+        self.finish(result, RegisterTile.by_columns, s.output.body is not s.problem.sum, known)
         self.finish_rows(result, known)
         if s.tma_store:
             with warps.storing(group):

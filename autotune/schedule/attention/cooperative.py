@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from autotune.codegen.kernels.attention.cooperative import Cooperative
-from autotune.codegen.kernels.attention.loader import Side
+from autotune.codegen.kernels.attention.loader import sides_of
 from autotune.codegen.kernels.attention.problem import Attention
 from autotune.codegen.plan import Stage
 from autotune.schedule.attention.common import choose_tiling, filling_splits, with_merge
@@ -24,7 +24,7 @@ def pipelined(
     """`shape` is a block's threads, rows, keys and heads, and `dtype` that of its shared tiles."""
     threads, rows, tile_kv, heads = shape
     tiling = choose_tiling(problem, device, knobs, rows // heads, tile_kv, heads)
-    keys = Side(problem.k, (), (problem.key,), (problem.depth,))
+    _, keys, _ = sides_of(problem)
     is_async = (
         device.has_mma and keys.tensor.dtype == dtype and keys.run * keys.size >= 4 and not problem.k.data_indices
     )

@@ -1,6 +1,7 @@
 """Attention's tensors as TMA moves them: boxes of lines, one for each key, or for each query and head."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from autotune.codegen import ir
@@ -35,6 +36,7 @@ class Boxes(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(span for _, span in self.spans) * SIZES[self.access.tensor.dtype]
 
+    @lru_cache(maxsize=1024)  # noqa: B019 (configs share most boxes)
     def can_move(self) -> bool:
         """Where an index is more than its axis, no box may reach past that axis's end, into its neighbours."""
         access, order, size = self.access, self._order, SIZES[self.access.tensor.dtype]

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
-from autotune.codegen.kernels.attention.loader import ZERO, Side, SideLayout, SideTile, load_tiles
+from autotune.codegen.kernels.attention.loader import ZERO, SideLayout, SideTile, load_tiles, sides_of
 from autotune.codegen.kernels.attention.softmax import weighing
 from autotune.codegen.kernels.attention.stage import Tiled
 from autotune.codegen.profile import Profile, require
@@ -62,15 +62,11 @@ class Cooperative(Tiled, ABC):
 
     @cached_property
     def layouts(self) -> tuple[SideLayout, ...]:
-        p, (dtype, depth, columns) = self.problem, self.padded
-        shapes = (
-            (Side(p.q, (), (p.query,), (p.depth,)), self.rows, depth),
-            (Side(p.k, (), (p.key,), (p.depth,)), self.tile_kv, depth),
-            (Side(p.v, (), (p.column,), (p.key,), columns), columns, self.tile_kv),
-        )
+        dtype, depth, columns = self.padded
+        shapes = (self.rows, depth), (self.tile_kv, depth), (columns, self.tile_kv)
         return tuple(
             SideLayout(side, lines, k, dtype, not side.panel, 8, self.async_copies and not side.access.data_indices)
-            for side, lines, k in shapes
+            for side, (lines, k) in zip(sides_of(self.problem, columns), shapes, strict=True)
         )
 
     def profile(self, device: DeviceInfo) -> Profile:

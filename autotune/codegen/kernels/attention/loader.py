@@ -1,10 +1,11 @@
 """q, k and v as the threads of a block bring them into shared memory."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from autotune.codegen import ir
 from autotune.codegen.builder import Builder
+from autotune.codegen.kernels.attention.problem import Attention
 from autotune.codegen.kernels.attention.work import Work
 from autotune.codegen.lowering import Lowering, Point, lane_index, locate
 from autotune.codegen.tiles.operand import Operand
@@ -34,6 +35,16 @@ class Side(Operand):
         if lane is None or offset.step(lane) != 1 or guard.uses(lane):
             return 1
         return power_of_two_in(offset.at(lane, 0).divisor, lanes)
+
+
+@lru_cache(maxsize=256)  # all configs share them, and so what they have found out
+def sides_of(problem: Attention, columns: int = 1) -> tuple[Side, Side, Side]:
+    """Of q, k and v, whose panel has that many `columns`."""
+    queries, keys = (
+        Side(read, (), (axis,), (problem.depth,))
+        for read, axis in ((problem.q, problem.query), (problem.k, problem.key))
+    )
+    return queries, keys, Side(problem.v, (), (problem.column,), (problem.key,), columns)
 
 
 class SideLayout(PaddedLayout):

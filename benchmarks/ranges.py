@@ -3,12 +3,11 @@
 Usage: python benchmarks/ranges.py FOLDER [LAYER...] [--trials 256] [--sizes 40] [--fixed-trials 96] [--target cuda]
 
 The random sizes are dealt to the layers in turn. Every other one is drawn evenly, and the rest evenly in their
-logarithm. Each size's own search goes on from the range's config and cost model, and nothing is shipped for either.
+logarithm. Each size's own search goes on from the range's config and cost model.
 """
 
 import argparse
 import math
-import os
 import random
 import statistics
 import time
@@ -78,7 +77,6 @@ def main() -> None:
     }.items():
         parser.add_argument(f"--{option}", type=type(default), default=default)
     options = parser.parse_args()
-    os.environ["AUTOTUNE_SHIPPED_LOGS"] = ""
     options.folder.mkdir(parents=True, exist_ok=True)
     rng, dealt = random.Random(options.seed), []
     draws = {"even": lambda: rng.randint(1, HIGHEST), "logarithmic": lambda: round(HIGHEST ** rng.random())}

@@ -2,11 +2,11 @@
 
 Usage: python benchmarks/train_prior.py [LOG...] [--output FOLDER]
 Further logs of those cards add their trials. Run it again whenever an estimate or a feature changes.
+It needs PyTorch.
 """
 
 import argparse
 import gzip
-import json
 import math
 import tempfile
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import xgboost
+from prior_fits import Data, perceptrons, trees
 from replay import FOLDER, NAMES, configs, load
 
 from autotune.codegen.profile import Illegal
@@ -29,11 +29,8 @@ from autotune.schedule.space import Space
 SHIPPED = Path(__file__).parents[1] / "tuning_logs"
 DEVICE = load("h100-dense").device
 CARDS = DEVICE, replace(DEVICE, name="NVIDIA H200", cache_bytes=60 << 20, bytes_per_second=4.814304e12)
-DEPTH, ROUNDS = 7, 400
-PARAMETERS = {"max_depth": DEPTH, "eta": 0.08, "subsample": 0.8, "colsample_bynode": 0.3, "max_bin": 64, "nthread": 1}
 LEAST_TRIALS, LEAST_WORKLOADS = 200, 10  # of a family that the model speaks for
 MOST_WEIGHT = 600  # trials' worth for one workload, or the whole spaces would drown the rest
-FORGIVEN = 0.9  # of the error that all a workload's trials share, which changes no ranking
 
 
 class Trial(NamedTuple):
@@ -86,45 +83,21 @@ def train(given: list[Trial], folder: Path) -> Path:
     kept, best = [trial for family in families for trial in members[family]], defaultdict(lambda: math.inf)
     for trial in given:
         best[trial.workload] = min(best[trial.workload], trial.seconds)
-    counts, names = Counter(trial.workload for trial in kept), sorted({name for each in kept for name in each.features})
+    counts, seen = Counter(each.workload for each in kept), Counter(name for each in kept for name in each.features)
+    names = sorted(name for name, count in seen.items() if count >= LEAST_TRIALS)
     labels = np.log([each.seconds / each.estimate for each in kept])
-    weights = [
-        max(0.1, best[each.workload] / each.seconds) ** 1.5 * min(1, MOST_WEIGHT / counts[each.workload])
-        for each in kept
-    ]
+    nearness = np.array([max(0.1, best[each.workload] / each.seconds) for each in kept])
+    weights = np.sqrt(nearness) * [min(1, MOST_WEIGHT / counts[each.workload]) for each in kept]
     mean = np.average(labels, weights=weights)
-    matrix = feature_matrix([each.features for each in kept], {name: at for at, name in enumerate(names)})
-    workloads = np.unique([each.workload for each in kept], return_inverse=True)[1]
-
-    def gradients(predicted, _):
-        errors = predicted - labels
-        shared = np.bincount(workloads, errors * weights) / np.bincount(workloads, weights)
-        return (errors - FORGIVEN * shared[workloads]) * weights, np.array(weights)
-
-    data = xgboost.DMatrix(matrix, labels, weight=weights)
-    booster = xgboost.train(PARAMETERS | {"base_score": mean}, data, ROUNDS, obj=gradients)
-    arrays = {"features": names, "families": families, "depth": DEPTH, "mean": mean} | flat(booster)
+    data = Data(
+        feature_matrix([each.features for each in kept], {name: at for at, name in enumerate(names)}),
+        labels - mean,
+        weights,
+        np.unique([each.workload for each in kept], return_inverse=True)[1],
+    )
+    arrays = {"features": names, "families": families, "mean": mean} | trees(data) | perceptrons(data)
     np.savez_compressed(path := prior_file(folder, DEVICE), **arrays)
     return path
-
-
-def flat(booster) -> dict[str, np.ndarray]:
-    trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
-    sizes = [len(tree["left_children"]) for tree in trees]
-    roots = np.cumsum([0, *sizes[:-1]])
-
-    def joined(key):
-        return np.concatenate([tree[key] for tree in trees])
-
-    left = joined("left_children")
-    assert (joined("right_children") == np.where(left < 0, -1, left + 1)).all()
-    return {
-        "roots": roots,
-        "left": np.where(left < 0, np.arange(len(left)), left + np.repeat(roots, sizes)).astype(np.int32),
-        "column": joined("split_indices").astype(np.int16),
-        "value": joined("split_conditions").astype(np.float32),
-        "missing_goes_right": joined("default_left") == 0,
-    }
 
 
 if __name__ == "__main__":

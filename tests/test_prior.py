@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import prior_fits
 import pytest
 import train_prior
 import xgboost
@@ -12,7 +13,7 @@ from helpers import H100, record_of, space_of
 from replay import load
 
 from autotune.dispatch.nearest import nearest
-from autotune.dispatch.prior import Prior, feature_matrix, prior_file, shipped_prior
+from autotune.dispatch.prior import Perceptrons, Trees, feature_matrix, prior_file, shipped_prior
 from autotune.logs.best import LogIndex
 from autotune.logs.files import Entry
 from autotune.search.cost_model import CostModel
@@ -53,11 +54,19 @@ def test_numpy_walks_the_trees_as_xgboost_does():
     assert np.isnan(matrix).any()
     labels = np.random.default_rng(0).normal(size=len(plans))
     booster = xgboost.train({"max_depth": 4, "base_score": 0.5, "nthread": 1}, xgboost.DMatrix(matrix, labels), 9)
-    families = np.array([train_prior.family_of(plan) for plan in plans])
-    own = Prior(
-        {"features": np.array(names), "families": families, "depth": 4, "mean": 0.5} | train_prior.flat(booster)
-    )
-    np.testing.assert_allclose(own.corrections(plans), booster.inplace_predict(matrix), atol=1e-5)
+    own = Trees({"depth": 4} | prior_fits.flat(booster))
+    np.testing.assert_allclose(own(matrix) + 0.5, booster.inplace_predict(matrix), atol=1e-5)
+
+
+def test_perceptrons_follow_a_slope_only_as_far_as_it_was_measured():
+    """Two of them, which give twice and four times the SiLU of their input."""
+    unit, lowest, highest, centre, spread = 3, 0, np.arcsinh(10), 1, 2
+    arrays = {"scaling": np.float32([[unit], [lowest], [highest], [centre], [spread]]), "layers": 2}
+    arrays |= {"weight0": np.ones((2, 1, 1)), "weight1": np.float16([[[2]], [[4]]])}
+    arrays |= {"bias0": np.zeros((2, 1)), "bias1": np.float32([[0], [1]])}
+    x = (np.arcsinh([0, 0, 2, 10, 10]) - centre) / spread
+    found = Perceptrons(arrays)(np.float32([[np.nan], [-5], [6], [30], [1e9]]))
+    np.testing.assert_allclose(found, 3 * x / (1 + np.exp(-x)) + 0.5, atol=1e-6)
 
 
 def test_it_says_nothing_of_what_it_never_saw(prior):

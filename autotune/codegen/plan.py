@@ -1,6 +1,6 @@
 """A plan: the stages that compute a definition. Legality, features and code are all read from it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Protocol
 
@@ -28,7 +28,7 @@ class Emitted(Protocol):
 
 
 class Stage(Protocol):
-    """One kernel: a frozen dataclass, whose numeric fields are its knobs."""
+    """One kernel: a frozen dataclass, whose numeric fields are its knobs. It may have `traits` for the cost model."""
 
     def __hash__(self) -> int: ...
 
@@ -72,30 +72,21 @@ class Plan:
     def features(self) -> dict[str, float]:
         """Named numbers for the cost model. The slowest stage is described in full."""
         total = self.estimated_seconds
-        with setting(estimated_at, self.point):
-            flops, nbytes = estimate(self.definition.flops), estimate(self.definition.nbytes)
         slowest, profile, analysis = max(self._timed, key=lambda timed: timed[2]["seconds"])
         features = profile._asdict() | analysis | {f"{term}_share": analysis[term] / total for term in _ROOFLINE_TERMS}
+        with setting(estimated_at, self.point):
+            sizes = {"flops": self.definition.flops, "bytes": self.definition.nbytes} | getattr(slowest, "traits", {})
+            features |= {name: estimate(size) for name, size in sizes.items()}
         features |= {
             f"is_{type(slowest).__name__}": 1,
             "stages": len(self._timed),
             "estimate": total,
-            "flops": flops,
-            "bytes": nbytes,
-            "overlap": OVERLAPS.index(self.overlap) if self.overlap else -1,
+            **{f"overlap_{each}": self.overlap == each for each in OVERLAPS},
         }
-        for stage, own, _ in self._timed:
-            prefix = f"{type(stage).__name__}.{stage.output.name if len(self._timed) > 1 else ''}"
-            features[f"{prefix}.blocks"] = own.blocks
-            for name, value in vars(stage).items():
-                if isinstance(value, int):
-                    features[f"{prefix}.{name}"] = value
-                elif type(value) is tuple:
-                    features.update(
-                        (f"{prefix}.{name}{i}", highest(part))
-                        for i, part in enumerate(value)
-                        if isinstance(highest(part), int | float)
-                    )
+        features.update(_knobs(slowest, "knob"))  # under one name, so that what one core shows serves the others
+        for stage, own, _ in self._timed if len(self._timed) > 1 else ():
+            prefix = f"{type(stage).__name__}.{stage.output.name}"
+            features.update([(f"{prefix}.blocks", own.blocks), *_knobs(stage, prefix)])
         return features
 
     def program(self, for_views: bool = False) -> Program:
@@ -141,6 +132,15 @@ class Plan:
         if tensor.body is None:
             return "constant" if tensor.is_constant else "input"
         return "packed" if tensor.is_constant else "scratch"
+
+
+def _knobs(stage: Stage, prefix: str) -> Iterator[tuple[str, float]]:
+    for name, value in vars(stage).items():
+        if isinstance(value, int):
+            yield f"{prefix}.{name}", value
+        elif type(value) is tuple:
+            parts = enumerate(map(highest, value))
+            yield from ((f"{prefix}.{name}{at}", part) for at, part in parts if isinstance(part, int | float))
 
 
 @lru_cache(maxsize=128)  # candidates often share their packing and transform stages

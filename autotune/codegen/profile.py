@@ -89,6 +89,9 @@ class Profile(NamedTuple):
             launch = _GPU_LAUNCH_CYCLES * cycle
         return {
             "resident_blocks": resident,
+            "blocks_per_unit": per_unit,
+            "spare_blocks": resident - per_unit,  # the next kernel's blocks can start in their place
+            "rounds": ceil_div(per_unit, resident),
             "warps": warps,
             "waves": self.blocks / (units * resident),
             "last_wave_fill": self.blocks / (device.compute_units * per_unit),

@@ -1,6 +1,7 @@
-"""The shipped cost model: boosted trees that say how far a plan's time lies from its roofline estimate.
+"""The shipped cost model: how far a plan's time lies from its roofline estimate.
 
-NumPy walks them, since importing XGBoost would take longer than a choice may.
+It is the mean of boosted trees, which find steps, and of perceptrons, which follow slopes between the shapes that were
+measured. NumPy runs both, since importing XGBoost would take longer than a choice may.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,8 +17,11 @@ from autotune.logs.hub import shipped_folder
 from autotune.spec.device import DeviceInfo
 from autotune.spec.dtypes import SIZES
 
+Arrays = Mapping[str, NDArray[Any]]
+Floats = NDArray[np.float32]
 
-def feature_matrix(rows: Sequence[dict[str, float]], columns: Mapping[str, int]) -> NDArray[np.float32]:
+
+def feature_matrix(rows: Sequence[dict[str, float]], columns: Mapping[str, int]) -> Floats:
     matrix = np.full((len(rows), len(columns) + 1), np.nan, np.float32)
     for line, features in zip(matrix, rows, strict=True):
         line[[columns.get(name, -1) for name in features]] = list(features.values())
@@ -30,18 +34,55 @@ def family_of(plan: Plan) -> str:
     return f"{stage} {sorted({SIZES[each.dtype] for each in plan.definition.inputs})}"
 
 
-class Prior:
-    """All trees' nodes lie in one set of arrays. A node's right child follows its left, and a leaf is its own left."""
+class Trees:
+    """All their nodes lie in one set of arrays. A node's right child follows its left, and a leaf is its own left."""
 
-    def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self._columns = {name: column for column, name in enumerate(arrays["features"].tolist())}
-        self._families, self._depth = set(arrays["families"].tolist()), int(arrays["depth"])
-        self._mean, self._roots = float(arrays["mean"]), arrays["roots"]
+    def __init__(self, arrays: Arrays) -> None:
+        self._depth, self._roots = int(arrays["depth"]), arrays["roots"]
         self._column, self._left = arrays["column"].astype(np.intp), arrays["left"].astype(np.intp)
-        self._is_leaf = self._left == np.arange(len(self._left))
+        is_leaf = self._left == np.arange(len(self._left))
         self._value = arrays["value"]  # a leaf's, or else the least that goes right
-        self._bar = np.where(self._is_leaf, np.float32(np.inf), self._value)
-        self._missing_goes_right = arrays["missing_goes_right"] & ~self._is_leaf
+        self._bar = np.where(is_leaf, np.float32(np.inf), self._value)
+        self._missing_goes_right = arrays["missing_goes_right"] & ~is_leaf
+
+    def __call__(self, matrix: Floats) -> Floats:
+        cells, rows = matrix.ravel(), np.arange(len(matrix))[:, None] * matrix.shape[1]
+        nodes = self._roots[None]
+        for _ in range(self._depth):
+            values = cells[rows + self._column[nodes]]
+            is_right = (values >= self._bar[nodes]) | (np.isnan(values) & self._missing_goes_right[nodes])
+            nodes = self._left[nodes] + is_right
+        return self._value[nodes].sum(axis=1)
+
+
+def squashed(matrix: Floats, unit: Floats) -> Floats:
+    """Like logarithms, but with room for zeros and signs. What is missing counts as zero."""
+    return np.arcsinh(np.where(np.isnan(matrix), 0, matrix) / unit)
+
+
+class Perceptrons:
+    """Several of one shape, with SiLU between their layers. Each weight's first axis counts them."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._unit, self._lowest, self._highest, self._centre, self._spread = arrays["scaling"]
+        self._layers = [
+            (arrays[f"weight{at}"].astype(np.float32), arrays[f"bias{at}"]) for at in range(int(arrays["layers"]))
+        ]
+
+    def __call__(self, matrix: Floats) -> Floats:
+        """A slope is not followed beyond what was measured. It calls no BLAS, whose threads would disturb timings."""
+        values = ((squashed(matrix, self._unit).clip(self._lowest, self._highest) - self._centre) / self._spread)[None]
+        for at, (weight, bias) in enumerate(self._layers):
+            values = values * (0.5 + 0.5 * np.tanh(0.5 * values)) if at else values
+            values = np.einsum("pri,poi->pro", values, weight) + bias[:, None]
+        return values.mean(axis=(0, 2))
+
+
+class Prior:
+    def __init__(self, arrays: Arrays) -> None:
+        self._columns = {name: column for column, name in enumerate(arrays["features"].tolist())}
+        self._families, self._mean = set(arrays["families"].tolist()), float(arrays["mean"])
+        self._trees, self._perceptrons = Trees(arrays), Perceptrons(arrays)
 
     def knows(self, plan: Plan) -> bool:
         return family_of(plan) in self._families
@@ -55,13 +96,7 @@ class Prior:
         result = np.full(len(plans), self._mean)
         if known:
             matrix = feature_matrix([plans[at].features for at in known], self._columns)
-            cells, rows = matrix.ravel(), np.arange(len(known))[:, None] * matrix.shape[1]
-            nodes = self._roots[None]
-            for _ in range(self._depth):
-                values = cells[rows + self._column[nodes]]
-                is_right = (values >= self._bar[nodes]) | (np.isnan(values) & self._missing_goes_right[nodes])
-                nodes = self._left[nodes] + is_right
-            result[known] += self._value[nodes].sum(axis=1)
+            result[known] += (self._trees(matrix) + self._perceptrons(matrix)) / 2
         return result
 
 

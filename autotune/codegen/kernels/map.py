@@ -103,6 +103,11 @@ class Map:
             access_bytes=access,
         )
 
+    @property
+    def traits(self) -> dict[str, int]:
+        own = {"lanes": self.tile[self._along], "vectors": self._counts[self._along], "elements": math.prod(self.tile)}
+        return own | _work(self.output, self.tile, self.rolled_axes)._asdict()
+
     def blocks(self, device: DeviceInfo) -> int:
         return ceil_div(math.prod(self._grid), self.threads * self._tiles_per_thread(device))
 

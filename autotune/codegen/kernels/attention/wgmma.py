@@ -24,6 +24,12 @@ class WgmmaAttention(WgmmaShape):
         scoring = 12 * bool(self.problem.score_instructions) if self.problem.has_softmax else self.tile_kv // 4 + 12
         return _OTHER_REGISTERS + self.group_rows // 64 * (tiles + 6) + scoring
 
+    @property
+    def traits(self) -> dict[str, int]:
+        p, tiling = self.problem, self.tiling
+        sizes = {"m": p.query.extent * p.group, "n": p.key.extent, "k": p.depth.extent, "edges": len(p.begins + p.ends)}
+        return sizes | {"steps": tiling.most_steps, "tiles": tiling.tiles, "needed_registers": self._registers}
+
     def _blocks(self, device: DeviceInfo) -> int:
         tiles = self.tiling.tiles
         return smaller(tiles, device.compute_units * self.resident) if self.persistent else tiles

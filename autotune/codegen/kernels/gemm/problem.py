@@ -161,6 +161,11 @@ class Contraction:
         operands = (min(side.tensor.nbytes, self.batch * side.extent * side.k * side.size) for side in sides)
         return sum(operands) + sum(each.nbytes for each in (*self.outputs, *(r.tensor for r in self.epilogue_reads)))
 
+    @cached_property
+    def traits(self) -> dict[str, int]:
+        sizes = {"batch": self.batch, "m": self.m, "n": self.n, "k": self.k, "taps": self.taps}
+        return sizes | {"swapped": self.is_swapped, "element_bytes": self.a.size, "row_sums": len(self.row_sums)}
+
     def boxes(self, nbytes: int) -> int:
         """Of so many bytes, that cover k. None spans two taps."""
         return sum(ceil_div(term.channels * term.b.size, nbytes) * term.taps for term in self.terms)

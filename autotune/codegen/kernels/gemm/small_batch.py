@@ -97,6 +97,10 @@ class SmallBatch:
         cycles = (steps * work + outputs * 25) * self.tile_k * self.teams / 128 + self._parts(device) * 4
         return 24 + outputs + self.columns * self.vector + in_flight, cycles
 
+    @property
+    def traits(self) -> dict[str, int]:
+        return self.problem.traits
+
     def profile(self, device: DeviceInfo) -> Profile:
         p, order, steps, threads = self.problem, self._order, self._steps, self._team * self.teams
         require(self.columns >= p.fold, "a thread with half a pair")

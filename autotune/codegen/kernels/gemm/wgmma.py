@@ -51,6 +51,11 @@ class Wgmma(WgmmaShape):
         """At launch."""
         return register_limit(self.threads) if self.lends_registers else self.needed_registers
 
+    @property
+    def traits(self) -> dict[str, int]:
+        own = {"steps": self.steps, "tiles": self.order.tiles * self.cluster, "loaded_rows": self.loaded_rows}
+        return self.problem.traits | own | {"streams_residual": bool(self.reads.streamed)}
+
     def _check(self, device: DeviceInfo) -> None:
         p = self.problem
         view = tma.operand_view(self.fetched_a)

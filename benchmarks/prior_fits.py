@@ -15,7 +15,7 @@ DEPTH, ROUNDS = 7, 400
 PARAMETERS = {"max_depth": DEPTH, "eta": 0.08, "subsample": 0.8, "colsample_bynode": 0.3, "max_bin": 64, "nthread": 1}
 FORGIVEN = 0.9
 PERCEPTRONS, WIDTHS = 2, (128, 128, 128, 1)
-STEPS, BATCH, RATE, DECAY = 8000, 256, 4e-3, 0.05
+STEPS, BATCH, RATE, DECAY = 20_000, 256, 4e-3, 0.05
 LEAST_SPREAD = 0.5  # or a rare feature would be a huge input
 
 

@@ -12,6 +12,7 @@ import xgboost
 from helpers import H100, record_of, space_of
 from replay import load
 
+from autotune.dispatch.descent import descend
 from autotune.dispatch.nearest import nearest
 from autotune.dispatch.prior import Perceptrons, Trees, feature_matrix, prior_file, shipped_prior
 from autotune.logs.best import LogIndex
@@ -19,6 +20,7 @@ from autotune.logs.files import Entry
 from autotune.search.cost_model import CostModel
 
 HALF = "dense:m=256,n=256,k=256,dtype=float16"
+ATTENTION = "attention:b=8,heads=12,q={0},kv={0},d=64,dtype=float16"
 
 
 @pytest.fixture
@@ -38,12 +40,45 @@ def test_it_fits_todays_estimates_and_features(prior, name):
     assert ours < roofline * 2 / 3
 
 
-def test_it_moves_a_lent_config_downhill(prior):
-    space = space_of("dense:m=2048,n=2048,k=2048,dtype=float16", H100)
-    record = record_of(HALF, space_of(HALF, H100, "dense.wgmma", tile_m=64, tile_n=16).default)
-    lent, moved = space.adapt("dense.wgmma", record.config.knobs), nearest(space, [LogIndex([Entry(record, "", 0)])])
-    assert moved.record is record
-    assert prior.seconds([moved.candidate.plan]) < prior.seconds([lent.plan]) / 2
+def adapted_from(space, donor, **knobs):
+    """What that one record leads to, and its config as it is."""
+    record = record_of(donor, space_of(donor, H100, "wgmma", **knobs).default)
+    found = nearest(space, [LogIndex([Entry(record, "", 0)])])
+    return found, space.adapt(record.config.schedule, record.config.knobs)
+
+
+@pytest.mark.parametrize(
+    ("workload", "donor", "knobs"),
+    [
+        ("dense:m=2048,n=2048,k=2048,dtype=float16", HALF, {"tile_m": 64, "tile_n": 16}),
+        (ATTENTION.format(1024), ATTENTION.format(512), {"tile_kv": 16, "groups": 1, "resident": 1}),
+    ],
+)
+def test_it_rates_its_choice_far_above_a_poor_record_and_above_the_default(prior, workload, donor, knobs):
+    space = space_of(workload, H100)
+    found, lent = adapted_from(space, donor, **knobs)
+    chosen, poor, default = prior.seconds([each.plan for each in (found.candidate, lent, space.default)])
+    assert chosen < poor / 1.5 and chosen < default
+    assert found.record is None  # which had no part in it
+
+
+def test_it_names_the_record_that_its_choice_came_from(prior):
+    donor, workload = (f"dense:m={m},n=768,k=3072,dtype=float16" for m in (128, 120))
+    best = descend(own := space_of(donor, H100), prior, own.suggestions).candidate
+    found, _ = adapted_from(space_of(workload, H100), donor, **best.knobs)
+    assert found.record.input.workload == donor
+
+
+def test_one_step_takes_the_gains_of_several_knobs(monkeypatch):
+    class Rule:
+        def seconds(self, plans):
+            return [2.0 ** -sum(each.features[name] == value for name, value in wanted.items()) for each in plans]
+
+    wanted, space = {"knob.prefetch": 4, "knob.stages": 3, "overlap_end": True}, space_of(HALF, H100)
+    start = space.adapt("dense.wgmma", {"tile_m": 64, "tile_n": 64, "boxes": 1, "stages": 2})
+    monkeypatch.setattr("autotune.dispatch.descent._MOST_PLANS", 1)
+    assert Rule().seconds([start.plan]) == [1]
+    assert descend(space, Rule(), [start]).seconds == 1 / 8
 
 
 def test_numpy_walks_the_trees_as_xgboost_does():

@@ -60,7 +60,7 @@ def fallback(space: Space, logs: tuple[LogIndex, ...] = ()) -> Fallback:
             return Fallback(candidate, "shipped")
         logs = (*logs, shipped)
     if adapted := nearest(space, logs):
-        return Fallback(adapted.candidate, "nearest", adapted.record)
+        return Fallback(adapted.candidate, "nearest" if adapted.record else "default", adapted.record)
     return Fallback(space.default, "default")
 
 

@@ -1,7 +1,8 @@
 """The `nearest` fallback: adapts the best configs of similar workloads, and picks one without measuring.
 
-The roofline estimate alone would pick much what the default rule does. A record shows a plan that really is fast, so
-a candidate is also judged by how closely it repeats that plan: as many waves of blocks, and the same bottleneck.
+The shipped model picks where it can. The roofline estimate alone would pick much what the default rule does. A record
+shows a plan that really is fast, so without that model a candidate is also judged by how closely it repeats that plan:
+as many waves of blocks, and the same bottleneck.
 """
 
 import itertools
@@ -15,6 +16,7 @@ from typing import NamedTuple
 from autotune.codegen.kernels.source import source_digest
 from autotune.codegen.plan import Plan
 from autotune.codegen.profile import Illegal
+from autotune.dispatch.descent import descend
 from autotune.dispatch.neighbours import Neighbour, neighbours
 from autotune.dispatch.prior import Prior, shipped_prior
 from autotune.logs.best import LogIndex, ranked
@@ -36,17 +38,15 @@ _FARTHEST = 8.0
 # Without a prior: the knobs that fit a config to a shape, and how many options away each is tried.
 _REFITTED = {"tile_n": 2, "tile_m": 1, "split_k": 1, "spread_rows": 1, "rows": 1, "row_tiles": 1, "tile_w": 1}
 _REFITTED |= {"tile_kv": 4, "split_kv": 3, "groups": 1, "heads": 1, "resident": 1, "order": 1}
-_MOST_MOVES, _REACH, _LEAST_GAIN = 4, 2, 1.02
 _SHARES = ("arithmetic_share", "cache_share", "memory_share", "latency_share")
 _SAMPLED_DEFAULTS = 6  # of each schedule's suggestions
 _HOPELESS = 3  # times too slow, after two samples of a schedule
-_PRIOR_WEIGHT = 2  # against the penalties, which make up for a rougher estimate
 _DEFAULT_HANDICAP = 1.3  # the default rule picks by the estimate, and so profits from its errors
 
 
 class Adapted(NamedTuple):
     candidate: Candidate
-    record: Record
+    record: Record | None  # none if one of the default rule's configs led to it
 
 
 class _Donor(NamedTuple):
@@ -73,25 +73,38 @@ def nearest(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
     """None where no record is close, none is legal here, or the default config promises far more."""
     if checked := _from_sibling(space, logs) or _from_twin(space, logs):
         return checked
-    close = (each for each in neighbours(space.task, space.device, logs) if each.distance <= _FARTHEST)
+    task, prior = space.task, shipped_prior(space.device)
+    close = [each for each in neighbours(task, space.device, logs) if each.distance <= _FARTHEST]
+    if prior and task.op in (*PRODUCTS, "attention") and (rated := _by_prior(space, close, prior)):
+        return rated
     # Their default rules beat another shape's config, so only another card's is lent.
-    if space.task.op == "attention" or (space.task.op == "contiguous" and not space.device.is_cpu):
-        close = (each for each in close if each.task == space.task)
-    count = _DONORS if space.task.op in PRODUCTS else _SKETCH_DONORS
+    if task.op == "attention" or (task.op == "contiguous" and not space.device.is_cpu):
+        close = [each for each in close if each.task == task]
+    count = _DONORS if task.op in PRODUCTS else _SKETCH_DONORS
     donors = list(itertools.islice(filter(None, (_donor(space, each) for each in close)), count))
     offers = [(plain, donor) for donor in donors if (plain := space.adapt(donor.schedule, donor.record.config.knobs))]
     if not offers:
         return None
-    prior = shipped_prior(space.device) if space.task.op in PRODUCTS else None
-    prior = prior if prior and all(prior.knows(plain.plan) for plain, _ in offers) else None
-    if not prior:
-        promising = [offer for _, offer in _by_estimate(offers, prior)[:_REFITTED_DONORS]]
-        offers += [(moved, donor) for plain, donor in promising for moved in _refitted(space, plain, donor)]
-    candidate, donor = _cheapest(_by_estimate(offers, prior), donors)
-    candidate = _downhill(space, candidate, prior) if prior else candidate
+    promising = [offer for _, offer in _by_estimate(offers)[:_REFITTED_DONORS]]
+    offers += [(moved, donor) for plain, donor in promising for moved in _refitted(space, plain, donor)]
+    candidate, donor = _cheapest(_by_estimate(offers), donors)
     if _default_beats(space, candidate.plan.estimated_seconds / _DEFAULT_HANDICAP):
         return None
     return Adapted(candidate, donor.record)
+
+
+def _by_prior(space: Space, close: Sequence[Neighbour], prior: Prior) -> Adapted | None:
+    """None unless it knows the kinds of kernel that the closest records have."""
+    lent: dict[Candidate, Record] = {}
+    for neighbour in close:
+        for record, schedule in itertools.islice(_lendable(space, neighbour), 1):
+            if candidate := space.adapt(schedule, record.config.knobs):
+                lent[candidate] = record
+    if not lent or not all(prior.knows(each.plan) for each in [*lent][:_DONORS]):
+        return None
+    defaults = _sampled_defaults(space, min(each.plan.estimated_seconds for each in lent))
+    _, best, start = descend(space, prior, [each for each in (*lent, *defaults) if prior.knows(each.plan)])
+    return Adapted(best, lent.get(start))
 
 
 def _from_sibling(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
@@ -137,14 +150,18 @@ def _counterpart(name: str, task: Task, device: DeviceInfo) -> Schedule | None:
     return next(_sound_templates(task, device, core), None)
 
 
-def _donor(space: Space, neighbour: Neighbour) -> _Donor | None:
-    """The neighbour's best config that can be lent."""
+def _lendable(space: Space, neighbour: Neighbour) -> Iterator[tuple[Record, str]]:
+    """The neighbour's best record of each schedule, with the schedule that takes it here. The best comes first."""
     records = [entry.record for entry in ranked(neighbour.entries)]
     for name in dict.fromkeys(record.config.schedule for record in records):
-        record = next(record for record in records if record.config.schedule == name)
-        schedule = _counterpart(name, space.task, space.device)
-        if schedule and (plan := _plan_of(record, neighbour.task, space.device)):
-            return _Donor(record, neighbour.distance, plan, schedule.name)
+        if schedule := _counterpart(name, space.task, space.device):
+            yield next(record for record in records if record.config.schedule == name), schedule.name
+
+
+def _donor(space: Space, neighbour: Neighbour) -> _Donor | None:
+    for record, schedule in _lendable(space, neighbour):
+        if plan := _plan_of(record, neighbour.task, space.device):
+            return _Donor(record, neighbour.distance, plan, schedule)
     return None
 
 
@@ -172,23 +189,9 @@ def _refitted(space: Space, plain: Candidate, donor: _Donor) -> Iterator[Candida
                     yield moved
 
 
-def _downhill(space: Space, candidate: Candidate, prior: Prior) -> Candidate:
-    """Moves one knob at a time, while the prior promises a clear gain. A move takes as long for each stage."""
-    for _ in range(_MOST_MOVES // len(candidate.plan.stages)):
-        near = [candidate, *space.neighbours(candidate, _REACH)]
-        times = prior.seconds([each.plan for each in near])
-        if times.min() * _LEAST_GAIN >= times[0]:
-            break
-        candidate = near[times.argmin()]
-    return candidate
-
-
-def _by_estimate(offers: list[_Offer], prior: Prior | None) -> list[tuple[float, _Offer]]:
-    """By the logarithm of a time, which the prior corrects, or else the donor's own."""
-    if prior:
-        times = [_PRIOR_WEIGHT * math.log(each) for each in prior.seconds([own.plan for own, _ in offers])]
-    else:
-        times = [math.log(own.plan.estimated_seconds) + 0.3 * _correction(own, donor) for own, donor in offers]
+def _by_estimate(offers: list[_Offer]) -> list[tuple[float, _Offer]]:
+    """By the logarithm of a time, which the donor's own corrects."""
+    times = [math.log(own.plan.estimated_seconds) + 0.3 * _correction(own, donor) for own, donor in offers]
     costs = (time + 0.05 * (offer[1].distance + _changes(*offer)) for time, offer in zip(times, offers, strict=True))
     return sorted(zip(costs, offers, strict=True), key=lambda each: each[0])
 
@@ -224,20 +227,22 @@ def _changes(candidate: Candidate, donor: _Donor) -> int:
     return sum(value != theirs.get(name, candidate.options[name][0]) for name, value in candidate.knobs.items())
 
 
-def _default_beats(space: Space, seconds: float) -> bool:
-    """By a sample of the default rule's configs: ranking them all would take longer than the rest of the choice."""
-    has_samples = False
+def _sampled_defaults(space: Space, seconds: float) -> Iterator[Candidate]:
+    """Of the default rule's configs, as rivals to that estimate. Planning them all would take longer than a choice."""
     for schedule in _sound_templates(space.task, space.device):
         configs, estimates = list(schedule.suggest(space.task, space.device)), []
         for config in random.Random(0).sample(configs, min(len(configs), _SAMPLED_DEFAULTS)):
             if candidate := space.adapt(schedule.name, config):
+                yield candidate
                 estimates.append(candidate.plan.estimated_seconds)
-                has_samples = True
-                if estimates[-1] < seconds:
-                    return True
                 if len(estimates) > 1 and min(estimates) > _HOPELESS * seconds:
                     break
+
+
+def _default_beats(space: Space, seconds: float) -> bool:
+    sample = _sampled_defaults(space, seconds)
     try:
-        return not has_samples and space.default.plan.estimated_seconds < seconds
+        first = next(sample, None) or space.default
     except NoKernelError:
         return False
+    return any(each.plan.estimated_seconds < seconds for each in itertools.chain([first], sample))

@@ -12,6 +12,7 @@ from autotune.spec.sizes import Sizes, factor_of, highest, lowest
 _ANCHOR_STEP = 4  # times less work
 _MOST_ANCHORS = 7
 _FINEST = 64  # parts of a range that its points tell apart, but for the smallest sizes
+_FINER = {2: 8, 3: 2}  # by significant bits: among small sizes, one such part is a large share of the work
 
 _Winner = TypeVar("_Winner")
 
@@ -71,7 +72,7 @@ def _round_values(size: int) -> list[int]:
     """By their significant bits, and then the largest first: tiles end on round numbers."""
     values, high = [highest(size)], highest(size)
     for bits in range(1, _FINEST.bit_length()):
-        least = high // (_FINEST if bits > 2 else 8 * _FINEST) * (bits > 1)
+        least = high // (_FINEST * _FINER.get(bits, 1)) * (bits > 1)
         shifts = [shift for shift in range(high.bit_length()) if 1 << shift >= least]
         own = (odd << shift for odd in range((1 << bits - 1) | 1, 1 << bits, 2) for shift in shifts)
         values += sorted(own, key=lambda value: (-(value & -value), -value))

@@ -8,7 +8,7 @@ A program that is the same in both counts as a ratio of one, and is not timed.
 
 import statistics
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import closing
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from autotune import Task
 from autotune.jobs.logged_devices import describe_logged
 from autotune.logs.files import read_logs
 from autotune.measure.local import LocalMeasurer
-from autotune.runtime.targets import resolve
+from autotune.runtime.targets import describe, resolve
 from autotune.schedule.space import Space
 from autotune.search.problems import random_problem
 from autotune.spec.program import Program
@@ -32,17 +32,20 @@ def suite(name: str) -> set[str]:
     return {str(Task.parse(line)) for line in lines if line}
 
 
-def programs() -> dict[str, Program]:
-    wanted, found = set().union(*map(suite, SUITES)), {}
+def programs() -> dict[str, dict[str, Program]]:
+    """By card, and then by workload."""
+    wanted, found = set().union(*map(suite, SUITES)), defaultdict(dict)
     for record, _, _ in read_logs(sorted(HERE.parent.glob("tuning_logs/cuda-*.jsonl"))):
         if record.input.workload in wanted:
             space = Space(Task.parse(record.input.workload), describe_logged(record.input.target))
-            found[record.input.workload] = space.restore(record.config.schedule, record.config.knobs).plan.program()
+            program = space.restore(record.config.schedule, record.config.knobs).plan.program()
+            found[record.input.target.device][record.input.workload] = program
     return found
 
 
-def compare(old: dict[str, Program]) -> None:
-    new, ratios, begun = programs(), {}, deque()
+def compare(saved: dict[str, dict[str, Program]]) -> None:
+    card = describe(resolve("cuda")).name
+    old, new, ratios, begun = saved[card], programs()[card], {}, deque()
     changed = [workload for workload in new if new[workload] != old[workload]]
     with closing(LocalMeasurer(resolve("cuda"), 30, 120)) as measurer:
         for workload in [*changed, None, None]:
@@ -54,7 +57,7 @@ def compare(old: dict[str, Program]) -> None:
                 before, after = future.result()
                 ratios[name] = before.median / after.median
                 measurer.forget(problem)
-        print(f"old time over new, on {measurer.device.name}")
+        print(f"old time over new, on {card}")
     for name in SUITES:
         own = [ratios.get(workload, 1) for workload in suite(name) & new.keys()]
         timed = len(suite(name) & ratios.keys())
@@ -68,4 +71,4 @@ if __name__ == "__main__":
     if action == "save":
         file.write_bytes(msgspec.msgpack.encode(programs()))
     else:
-        compare(msgspec.msgpack.decode(file.read_bytes(), type=dict[str, Program]))
+        compare(msgspec.msgpack.decode(file.read_bytes(), type=dict[str, dict[str, Program]]))

@@ -39,7 +39,7 @@ _FARTHEST = 8.0
 _REFITTED = {"tile_n": 2, "tile_m": 1, "split_k": 1, "spread_rows": 1, "rows": 1, "row_tiles": 1, "tile_w": 1}
 _REFITTED |= {"tile_kv": 4, "split_kv": 3, "groups": 1, "heads": 1, "resident": 1, "order": 1}
 _SHARES = ("arithmetic_share", "cache_share", "memory_share", "latency_share")
-_SAMPLED_DEFAULTS = 6  # of each schedule's suggestions
+_SAMPLED_DEFAULTS, _DRAWN_DEFAULTS = 6, 24  # of each schedule's suggestions: legal ones, and in all
 _HOPELESS = 3  # times too slow, after two samples of a schedule
 _DEFAULT_HANDICAP = 1.3  # the default rule picks by the estimate, and so profits from its errors
 
@@ -96,7 +96,10 @@ def nearest(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
 def _by_prior(space: Space, close: Sequence[Neighbour], prior: Prior) -> Adapted | None:
     """None unless it knows the kinds of kernel that the closest records have."""
     lent: dict[Candidate, Record] = {}
+    closest: dict[Task, Neighbour] = {}  # two cards' records of a workload are much alike
     for neighbour in close:
+        closest.setdefault(neighbour.task, neighbour)
+    for neighbour in closest.values():
         for record, schedule in itertools.islice(_lendable(space, neighbour), 1):
             if candidate := space.adapt(schedule, record.config.knobs):
                 lent[candidate] = record
@@ -108,12 +111,11 @@ def _by_prior(space: Space, close: Sequence[Neighbour], prior: Prior) -> Adapted
 
 
 def _from_sibling(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
-    """Of a card with as many compute units, as an H100 is to an H200, if the config builds here unchanged."""
-    device, groups = space.device, (group for log in logs for group in log.groups(str(space.task)))
-    for entry in (entry for group in groups if not device.is_cpu for entry in ranked(group)[:1]):
-        target, config = entry.record.input.target, entry.record.config
-        is_alike = (target.kind, target.compute_units) == (device.kind, device.compute_units)
-        if is_alike and not target.is_model_of(device) and entry.record.input.definition == space.task.digest:
+    """If the config builds here unchanged."""
+    groups = (group for log in logs for group in log.groups(str(space.task)))
+    for entry in (entry for group in groups for entry in ranked(group)[:1]):
+        given, config = entry.record.input, entry.record.config
+        if given.target.is_sibling_of(space.device) and given.definition == space.task.digest:
             found = _first_that_builds(space, [entry])
             if found and config.knobs.items() <= found.candidate.knobs.items():
                 return found
@@ -231,12 +233,12 @@ def _sampled_defaults(space: Space, seconds: float) -> Iterator[Candidate]:
     """Of the default rule's configs, as rivals to that estimate. Planning them all would take longer than a choice."""
     for schedule in _sound_templates(space.task, space.device):
         configs, estimates = list(schedule.suggest(space.task, space.device)), []
-        for config in random.Random(0).sample(configs, min(len(configs), _SAMPLED_DEFAULTS)):
-            if candidate := space.adapt(schedule.name, config):
-                yield candidate
-                estimates.append(candidate.plan.estimated_seconds)
-                if len(estimates) > 1 and min(estimates) > _HOPELESS * seconds:
-                    break
+        drawn = random.Random(0).sample(configs, min(len(configs), _DRAWN_DEFAULTS))
+        for candidate in filter(None, (space.adapt(schedule.name, config) for config in drawn)):
+            yield candidate
+            estimates.append(candidate.plan.estimated_seconds)
+            if len(estimates) == _SAMPLED_DEFAULTS or (len(estimates) > 1 and min(estimates) > _HOPELESS * seconds):
+                break
 
 
 def _default_beats(space: Space, seconds: float) -> bool:

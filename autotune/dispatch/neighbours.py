@@ -3,14 +3,16 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from functools import lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from autotune.logs.best import LogIndex
 from autotune.logs.files import Entry
+from autotune.logs.record import Target
 from autotune.operators.conv2d import output_size
 from autotune.operators.products import CONVOLUTIONS, PRODUCTS
 from autotune.operators.projection import all_columns
@@ -21,7 +23,8 @@ from autotune.spec.errors import WorkloadError
 from autotune.spec.integers import ceil_div
 
 _OTHER_MODEL = 1.5  # as far as a product with 4.5 times the rows
-_MOST_NEIGHBOURS = 48
+_SIBLING = 0.2
+_MOST_NEIGHBOURS = 36
 _NOT_SIZES = ("perm", "axes")
 
 
@@ -36,21 +39,19 @@ class _Place(NamedTuple):
     point: tuple[float, ...]
 
 
-_Table = dict[Hashable, list[tuple[tuple[float, ...], Task, list[Entry]]]]
+_Table = dict[Hashable, dict[Target, list[tuple[tuple[float, ...], Task, list[Entry]]]]]
 _tables: WeakKeyDictionary[LogIndex, dict[tuple[str, ...], _Table]] = WeakKeyDictionary()
 
 
 def neighbours(task: Task, device: DeviceInfo, logs: Iterable[LogIndex]) -> list[Neighbour]:
     """Of devices of the same kind, the closest first."""
     family, point = _place(task)
-
-    def all_of_them() -> Iterator[Neighbour]:
-        for log in logs:
-            for other_point, other, entries in _table(log, task.op).get((device.kind, family), ()):
-                is_foreign = not entries[0].record.input.target.is_model_of(device)
-                yield Neighbour(math.dist(point, other_point) + _OTHER_MODEL * is_foreign, other, entries)
-
-    return heapq.nsmallest(_MOST_NEIGHBOURS, all_of_them(), key=lambda neighbour: neighbour.distance)
+    found: list[tuple[float, Task, list[Entry]]] = []
+    for log in logs:
+        for target, places in _table(log, task.op).get((device.kind, family), {}).items():
+            apart = 0 if target.is_model_of(device) else _SIBLING if target.is_sibling_of(device) else _OTHER_MODEL
+            found += [(math.dist(point, other_point) + apart, other, entries) for other_point, other, entries in places]
+    return [Neighbour(*each) for each in heapq.nsmallest(_MOST_NEIGHBOURS, found, key=itemgetter(0))]
 
 
 def distance(one: Task, other: Task) -> float:
@@ -64,12 +65,13 @@ def _table(log: LogIndex, op: str) -> _Table:
     prefixes = tuple(f"{each}:" for each in (PRODUCTS if op in PRODUCTS else (op,)))
     tables = _tables.setdefault(log, {})
     if prefixes not in tables:
-        table: _Table = defaultdict(list)
+        table: _Table = defaultdict(lambda: defaultdict(list))
         for workload in (each for each in log.workloads() if each.startswith(prefixes) and each not in log.ranges):
             with suppress(WorkloadError):  # a user's operator has other keys by now
                 family, point = _place(other := Task.parse(workload))
                 for entries in log.groups(workload):
-                    table[entries[0].record.input.target.kind, family].append((point, other, entries))
+                    target = entries[0].record.input.target
+                    table[target.kind, family][target].append((point, other, entries))
         tables[prefixes] = table
     return tables[prefixes]
 

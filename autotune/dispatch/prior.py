@@ -4,10 +4,12 @@ It is the mean of boosted trees, which find steps, and of perceptrons, which fol
 measured. NumPy runs both, since importing XGBoost would take longer than a choice may.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +25,11 @@ Floats = NDArray[np.float32]
 
 def feature_matrix(rows: Sequence[dict[str, float]], columns: Mapping[str, int]) -> Floats:
     matrix = np.full((len(rows), len(columns) + 1), np.nan, np.float32)
-    for line, features in zip(matrix, rows, strict=True):
-        line[[columns.get(name, -1) for name in features]] = list(features.values())
+    alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for at, features in enumerate(rows):
+        alike[tuple(features)].append(at)
+    for names, own in alike.items():
+        matrix[np.ix_(own, [columns.get(name, -1) for name in names])] = [[*rows[at].values()] for at in own]
     return matrix[:, :-1]  # the last column took the features that the fit never saw
 
 
@@ -83,6 +88,7 @@ class Prior:
         self._columns = {name: column for column, name in enumerate(arrays["features"].tolist())}
         self._families, self._mean = set(arrays["families"].tolist()), float(arrays["mean"])
         self._trees, self._perceptrons = Trees(arrays), Perceptrons(arrays)
+        self._found: WeakKeyDictionary[Plan, float] = WeakKeyDictionary()  # a search ranks a plan many times
 
     def knows(self, plan: Plan) -> bool:
         return family_of(plan) in self._families
@@ -92,12 +98,12 @@ class Prior:
 
     def corrections(self, plans: Sequence[Plan]) -> NDArray[np.float64]:
         """The logarithm of each one's time over its estimate. For those that it does not know, the mean."""
-        known = [at for at, plan in enumerate(plans) if self.knows(plan)]
-        result = np.full(len(plans), self._mean)
-        if known:
-            matrix = feature_matrix([plans[at].features for at in known], self._columns)
-            result[known] += (self._trees(matrix) + self._perceptrons(matrix)) / 2
-        return result
+        if fresh := [plan for plan in plans if plan not in self._found and self.knows(plan)]:
+            matrix = feature_matrix([plan.features for plan in fresh], self._columns)
+            self._found.update(
+                zip(fresh, ((self._trees(matrix) + self._perceptrons(matrix)) / 2).tolist(), strict=True)
+            )
+        return self._mean + np.array([self._found.get(plan, 0.0) for plan in plans])
 
 
 def prior_file(folder: Path, device: DeviceInfo) -> Path:

@@ -46,6 +46,11 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     def is_model_of(self, device: DeviceInfo) -> bool:
         return self.model == (device.kind, _folded(device.name), self.compute_units and device.compute_units)
 
+    def is_sibling_of(self, device: DeviceInfo) -> bool:
+        """Another card with as many compute units, as an H100 is to an H200."""
+        is_alike = (self.kind, self.compute_units) == (device.kind, device.compute_units)
+        return is_alike and not device.is_cpu and not self.is_model_of(device)
+
 
 class Input(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     workload: str

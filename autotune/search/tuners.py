@@ -15,7 +15,7 @@ Times = Mapping[Candidate, float]  # the fastest first
 
 _RANDOM_SHARE = 0.05
 _NEIGHBOUR_SHARE = 0.45
-_GENERATIONS = 3
+_GENERATIONS = 2
 _CHILDREN = 64
 _PARENTS = 16
 _PLAUSIBLE = 2  # a schedule gets first trials if its estimate is within this factor of the best
@@ -25,7 +25,7 @@ _LEAST_LEADERS = 4  # measured configs, before their neighbours are worth a tria
 _EARLY_TRIALS = 12
 _TILE_TRIALS = 16  # go to different tiles, before variants of one count as something new
 _SETTLED_TRIALS = 32
-_DESCENTS = 6
+_DESCENTS = 4
 _FEW_DESCENTS = 2  # for a short search, such as that at each point of a range
 _BRIEF_BATCH = 4
 _DESCENT_STEPS = 3

@@ -25,10 +25,15 @@ class WgmmaAttention(WgmmaShape):
         return _OTHER_REGISTERS + self.group_rows // 64 * (tiles + 6) + scoring
 
     @property
+    def _register_limit(self) -> int:
+        return lent_registers(self.groups) if self.lends_registers else register_limit(self.threads * self.resident)
+
+    @property
     def traits(self) -> dict[str, int]:
         p, tiling = self.problem, self.tiling
         sizes = {"m": p.query.extent * p.group, "n": p.key.extent, "k": p.depth.extent, "edges": len(p.begins + p.ends)}
-        return sizes | {"steps": tiling.most_steps, "tiles": tiling.tiles, "needed_registers": self._registers}
+        spare = self._register_limit - self._registers  # with few, the compiler spills
+        return sizes | {"steps": tiling.most_steps, "tiles": tiling.tiles, "spare_registers": spare}
 
     def _blocks(self, device: DeviceInfo) -> int:
         tiles = self.tiling.tiles
@@ -38,8 +43,7 @@ class WgmmaAttention(WgmmaShape):
         require(device.has_wgmma, "wgmma needs sm_90a")
         require(all(side.boxes.can_move() for side in self.sides[:3]), "TMA cannot describe an operand")
         require(not self.tma_store or (self.splits == 1 and self.sides[3].boxes.can_move()), "TMA cannot store it")
-        limit = lent_registers(self.groups) if self.lends_registers else register_limit(self.threads * self.resident)
-        require(self._registers <= limit, "too many registers")
+        require(self._registers <= self._register_limit, "too many registers")
         widest = max(self.tile_kv, self.problem.column.extent) // 2 + _OTHER_REGISTERS
         require(widest <= register_limit(self.threads), "one instruction cannot use lent registers")
         require(self.resident * (self.layout.end + 1024) <= device.shared_bytes + 1024, "too much shared memory")

@@ -16,6 +16,7 @@ from autotune.language.reference import evaluate, values_over
 from autotune.networks.fusion import fuse
 from autotune.networks.lowering import lower
 from autotune.networks.onnx import read_model
+from autotune.runtime import nvrtc
 from autotune.runtime.targets import describe, resolve
 from autotune.schedule.space import Space
 
@@ -63,6 +64,13 @@ def test_a_range_is_right_on_the_cpu_core():
     point = task.pointed({"n": 2, "w": 7})
     candidates = Space(point, cpu_info(), ["conv2d_transpose_phases.cpu"]).sample(random.Random(0), 1)
     assert failures(candidates, CPU, point.timed.definition) == []
+
+
+def test_the_rest_of_a_ragged_vector_does_not_crash_nvrtc():
+    space = space_of("conv2d_transpose:n=3,h=14,w=20,ci=16,co=20,kernel=3,stride=2,pad=0x3,bias=true", H100)
+    knobs = {"vector": 16, "lines": 1, "threads": 128, "shares.tile_m": 32, "shares.tile_n": 32, "shares.thread_m": 4}
+    source = space.adapt("sketch.shares:simt+map", knobs).plan.program().run[-1].source
+    assert "for (int part" in source and nvrtc.compile_with_log(source, H100.architecture)[0]
 
 
 def test_wide_stores_are_whole_vectors():

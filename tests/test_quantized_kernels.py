@@ -131,6 +131,14 @@ def test_qdq_rounds_between_the_two_activations():
             Task.parse(f"dense:m=6,n=1,k=1,{keys}")
 
 
+def test_a_tile_of_codes_is_finished_before_any_is_stored():
+    """Or each load of a scale would wait for the store before it."""
+    workload = "dense:m=256,n=256,k=256,dtype=int8,weight_dtype=int8,qdq=int8,bias=true,residual=add"
+    source = space_of(workload, H100, "dense.wgmma", store="tma").default.plan.program().run[-1].source
+    loads, _, stores = source.rpartition("for (int j")
+    assert "&by_column" in loads and "] = finished[" in stores and "&by_column" not in stores
+
+
 def test_all_of_a_gpus_configs_share_one_packed_weight():
     workload = "dense:m=16,n=512,k=1024,dtype=bfloat16,weight_dtype=uint4,group=128"
     candidates = [

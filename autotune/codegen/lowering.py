@@ -374,5 +374,8 @@ def in_vectors(
         return
     with b.when(below(start + lanes - 1, extent)):
         emit(b.index("whole", start, below=extent - lanes + 1), lanes)
-    with b.otherwise(), b.loop("part", extent % lanes // unit, unroll=1) as part:
+    count = extent % lanes // unit
+    # As a loop it can crash NVRTC, where indices are halved. Written out, it is no longer than CUDA's whole vector.
+    unroll = count if b.device.kind == "cuda" and not varies(count) else 1
+    with b.otherwise(), b.loop("part", count, unroll) as part:
         emit(start + part * unit, unit)

@@ -12,8 +12,8 @@ Ratios = dict[str, float]  # by network: a peer's time over ours
 # Each finds our time, and then ONNX Runtime's.
 _ON_THE_CPU = {
     "ResNet-18, Ice Lake": r"ResNet-18 .*? takes ([\d.]+) ms at batch 1, and ([\d.]+) ms in ONNX Runtime",
-    "ViT-B/16, Emerald Rapids": r"ViT-B/16 at batch 1 ([\d.]+) ms against ([\d.]+\d)",
-    "MiniLM, Emerald Rapids": r"MiniLM at 1 . 128 takes ([\d.]+) ms against ([\d.]+\d)",
+    "ViT-B/16, Zen 5": r"ViT-B/16 at batch 1 ([\d.]+) ms against ([\d.]+\d)",
+    "MiniLM, Zen 5": r"MiniLM at 1 . 128 takes ([\d.]+) ms against ([\d.]+\d)",
 }
 
 
@@ -35,7 +35,7 @@ def panels() -> dict[str, Ratios]:
     page = (DOCS / "performance.md").read_text()
     return {
         "H200, 16-bit: against torch.compile, frozen or with max-autotune": on_the_gpu(page),
-        "Two Xeon cores, float32, batch 1: against ONNX Runtime": on_the_cpu(page),
+        "Two CPU cores, float32, batch 1: against ONNX Runtime": on_the_cpu(page),
     }
 
 

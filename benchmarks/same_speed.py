@@ -45,7 +45,8 @@ def programs() -> dict[str, dict[str, Program]]:
 
 def compare(saved: dict[str, dict[str, Program]]) -> None:
     card = describe(resolve("cuda")).name
-    old, new, ratios, begun = saved[card], programs()[card], {}, deque()
+    old = saved.get(card) or next(iter(saved.values()))  # the other commit may ship only a sibling's records
+    new, ratios, begun = programs()[card], {}, deque()
     changed = [workload for workload in new if new[workload] != old[workload]]
     with closing(LocalMeasurer(resolve("cuda"), 30, 120)) as measurer:
         for workload in [*changed, None, None]:

@@ -89,6 +89,11 @@ class Plan:
             features.update([(f"{prefix}.blocks", own.blocks), *_knobs(stage, prefix)])
         return features
 
+    @property
+    def launch_shape(self) -> tuple[float, ...]:
+        """Of the slowest stage. Plans that share it are variants of one tiling."""
+        return self.features["blocks"], self.features["threads"], self.features["registers"]
+
     def program(self, for_views: bool = False) -> Program:
         """That of a range is bound to the point."""
         program = self.for_views() if for_views else self.unbound()

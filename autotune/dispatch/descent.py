@@ -25,7 +25,7 @@ def descend(space: Space, prior: Prior, starts: Sequence[Candidate]) -> Rated:
     def rate(candidates: Sequence[Candidate], start: Candidate | None = None) -> list[Rated]:
         fresh = [each for each in candidates if each.key not in rated]
         for each, seconds in zip(fresh, prior.seconds([each.plan for each in fresh]), strict=True):
-            rated[each.key] = Rated(seconds, each, start or each)
+            rated.setdefault(each.key, Rated(seconds, each, start or each))  # of equal starts, the first counts
         return [rated[each.key] for each in candidates]
 
     rate(starts)
@@ -51,8 +51,7 @@ def _work(candidates: Iterable[Candidate]) -> int:
 
 
 def _launch_shape(candidate: Candidate) -> object:
-    features = candidate.plan.features
-    return candidate.schedule.name, features["blocks"], features["threads"], features["registers"]
+    return candidate.schedule.name, candidate.plan.launch_shape
 
 
 def _together(space: Space, parent: Candidate, moves: Iterable[Candidate]) -> list[Candidate]:

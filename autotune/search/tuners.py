@@ -42,9 +42,8 @@ def _family(candidate: Candidate) -> object:
 
 
 def _launch_shape(candidate: Candidate, with_traffic: bool) -> object:
-    features = candidate.plan.features
-    traffic = features["cache_bytes"] if with_traffic else None
-    return _family(candidate), features["blocks"], features["threads"], features["registers"], traffic
+    traffic = candidate.plan.features["cache_bytes"] if with_traffic else None
+    return _family(candidate), candidate.plan.launch_shape, traffic
 
 
 class GridTuner:

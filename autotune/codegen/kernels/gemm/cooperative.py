@@ -159,8 +159,7 @@ class Cooperative(ABC):
         b.release_next_kernel("end")
         known = sums.met() if sums else lambda _: {}
         epilogue, result = Epilogue(b, p, tile), product.result().moved(row, column)
-        epilogue.finish(
-            result, RegisterTile.by_rows, accumulators.element.dtype != "float16" and bool(p.epilogue_reads), known
-        )
+        loads_first = accumulators.element.dtype != "float16" and bool(p.epilogue_reads)
+        epilogue.finish(result, RegisterTile.by_rows, loads_first, known)
         epilogue.finish_rows(result, known)
         return b

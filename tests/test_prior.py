@@ -48,17 +48,17 @@ def adapted_from(space, donor, **knobs):
 
 
 @pytest.mark.parametrize(
-    ("workload", "donor", "knobs"),
+    ("workload", "donor", "knobs", "gain"),
     [
-        ("dense:m=2048,n=2048,k=2048,dtype=float16", HALF, {"tile_m": 64, "tile_n": 16}),
-        (ATTENTION.format(1024), ATTENTION.format(512), {"tile_kv": 16, "groups": 1, "resident": 1}),
+        ("dense:m=2048,n=2048,k=2048,dtype=float16", HALF, {"tile_m": 64, "tile_n": 16}, 2),
+        (ATTENTION.format(1024), ATTENTION.format(512), {"tile_kv": 16, "groups": 1, "resident": 1}, 1.5),
     ],
 )
-def test_a_poor_record_does_not_lead_it_astray(prior, workload, donor, knobs):
+def test_a_poor_record_does_not_lead_it_astray(prior, workload, donor, knobs, gain):
     space = space_of(workload, H100)
     found, lent = adapted_from(space, donor, **knobs)
     chosen, poor, default = prior.seconds([each.plan for each in (found.candidate, lent, space.default)])
-    assert chosen < poor / 1.5 and chosen < default * 1.1
+    assert chosen < poor / gain and chosen < default * 1.1
     assert found.record is None  # which had no part in it
 
 

@@ -7,7 +7,7 @@ from autotune.dispatch.prior import Prior
 from autotune.schedule.knobs import KnobValue
 from autotune.schedule.space import Candidate, Space
 
-_MOST_PLANS = 110  # one of several stages counts for as many
+_MOST_PLANS = 110  # a plan counts once for each of its stages
 _REACH = 2
 _LEAST_GAIN = 1.005
 

@@ -73,9 +73,10 @@ def nearest(space: Space, logs: Sequence[LogIndex]) -> Adapted | None:
     """None where no record is close, none is legal here, or the default config promises far more."""
     if checked := _from_sibling(space, logs) or _from_twin(space, logs):
         return checked
-    task, prior = space.task, shipped_prior(space.device)
+    task = space.task
     close = [each for each in neighbours(task, space.device, logs) if each.distance <= _FARTHEST]
-    if prior and task.op in (*PRODUCTS, "attention") and (rated := _by_prior(space, close, prior)):
+    prior = shipped_prior(space.device) if close and task.op in (*PRODUCTS, "attention") else None
+    if prior and (rated := _by_prior(space, close, prior)):
         return rated
     # Their default rules beat another shape's config, so only another card's is lent.
     if task.op == "attention" or (task.op == "contiguous" and not space.device.is_cpu):
